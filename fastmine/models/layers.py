@@ -1,0 +1,71 @@
+"""The layers that the networks share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class L2Pool(nn.Module):
+    """√Σx² over each 3×3 window. Where the window is all zero, so is the gradient."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Squares overflow float16 from 256 up.
+        wide = x.float() if x.dtype == torch.float16 else x
+        energy = F.avg_pool2d(wide * wide, 3, stride=1, padding=1, divisor_override=1)
+        # The root's slope is infinite at 0; the clamp passes no gradient there.
+        return energy.clamp_min(torch.finfo(energy.dtype).tiny).sqrt().to(x.dtype)
+
+
+class Maxout(nn.Module):
+    """The larger of each two neighbouring units."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unflatten(1, (-1, 2)).amax(2)
+
+
+class UnitLength(nn.Module):
+    """Scales each row to length 1, in float32 at least, so autocast cannot blur distances."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.normalize(x.to(torch.promote_types(x.dtype, torch.float32)), dim=1)
+
+
+def convolution(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, *, batch_norm: bool, gain: float = 1.0
+) -> list[nn.Module]:
+    """A convolution padded to keep its size, started so that a ReLU after it keeps the scale."""
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=not batch_norm)
+    nn.init.normal_(layer.weight, std=gain * (2 / (inputs * kernel**2)) ** 0.5)
+    if layer.bias is None:
+        return [layer, nn.BatchNorm2d(outputs)]
+    nn.init.zeros_(layer.bias)
+    return [layer]
+
+
+def conv_relu(
+    inputs: int, outputs: int, kernel: int, stride: int = 1, *, batch_norm: bool, gain: float = 1.0
+) -> nn.Sequential:
+    layers = convolution(inputs, outputs, kernel, stride, batch_norm=batch_norm, gain=gain)
+    return nn.Sequential(*layers, nn.ReLU())
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    """A linear layer started so that it keeps the scale."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=inputs**-0.5)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def halving_pool() -> nn.MaxPool2d:
+    return nn.MaxPool2d(3, stride=2, padding=1)
+
+
+def response_norm(batch_norm: bool) -> nn.Module:
+    """The paper's "norm". It gives no constants, so these are torch's; batch norm replaces it."""
+    return nn.Identity() if batch_norm else nn.LocalResponseNorm(5)
+
+
+def halved(size: int, times: int) -> int:
+    """The side of a feature map after `times` layers of stride 2 that round up."""
+    return -(-size // 2**times)

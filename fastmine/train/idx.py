@@ -1,0 +1,53 @@
+"""MNIST's idx files, plain or gzipped."""
+
+import gzip
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+UNSIGNED_BYTES = b"\x00\x00\x08"
+
+
+def read_idx(path: Path) -> np.ndarray:
+    """The uint8 array in one idx file."""
+    raw = path.read_bytes()
+    if path.suffix.lower() == ".gz":
+        try:
+            raw = gzip.decompress(raw)
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError(f"{path} is not a whole gzip file: {error}") from error
+    if len(raw) < 4 or raw[:3] != UNSIGNED_BYTES or len(raw) < 4 + 4 * raw[3]:
+        raise ValueError(f"{path} is not an idx file of unsigned bytes")
+    shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
+    values = np.frombuffer(raw, np.uint8, offset=4 + 4 * len(shape))
+    if len(values) != math.prod(shape):
+        raise ValueError(f"{path} holds {len(values)} values but its header says {shape}")
+    return values.reshape(shape).copy()
+
+
+def find_idx(folder: Path, split: str, kind: str) -> Path | None:
+    """The file of "images" or "labels" for "train" or "test", under any of its usual names."""
+    start = f"{'t10k' if split == 'test' else split}-{kind}"
+    found = (p for p in sorted(folder.glob(f"{start}?idx?-ubyte*")) if p.is_file())
+    return next(found, None)
+
+
+def read_mnist(folder: Path | str, split: str = "train") -> tuple[np.ndarray, np.ndarray]:
+    """Images (N, H, W) as uint8 and labels (N,) as int64, of the "train" or "test" split."""
+    arrays = []
+    for kind, dimensions in (("images", 3), ("labels", 1)):
+        path = find_idx(Path(folder), split, kind)
+        if path is None:
+            raise ValueError(
+                f"{folder} has no idx file of {split} {kind}; MNIST's are named like "
+                "train-images-idx3-ubyte.gz and t10k-labels-idx1-ubyte.gz"
+            )
+        arrays.append(read_idx(path))
+        if arrays[-1].ndim != dimensions:
+            raise ValueError(f"{path} has shape {arrays[-1].shape}, which is not that of {kind}")
+    images, labels = arrays
+    if len(images) != len(labels):
+        raise ValueError(f"{folder} has {len(images)} {split} images but {len(labels)} labels")
+    return images, labels.astype(np.int64)
