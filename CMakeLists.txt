@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.24)
+project(fastmine LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(FASTMINE_OUTPUT ${PROJECT_SOURCE_DIR}/fastmine/_native CACHE PATH "Where the modules go")
+include_directories(csrc)
+include(csrc/cpu/instruction_sets.cmake)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+# Builds fastmine._native.<instruction set>.<name> for each instruction set. Separate modules keep
+# the linker from merging one set's inline functions into another's. The bindings are compiled
+# once, with no special instructions, so every module can be imported on any processor.
+function(fastmine_cpu_module name bindings)
+  add_library(${name}_bindings OBJECT ${bindings})
+  target_link_libraries(${name}_bindings PRIVATE pybind11::module)
+  target_compile_options(${name}_bindings PRIVATE -O1)
+  add_custom_target(${name})
+  foreach(set IN LISTS FASTMINE_INSTRUCTION_SETS)
+    pybind11_add_module(${name}_${set} NO_EXTRAS $<TARGET_OBJECTS:${name}_bindings> ${ARGN})
+    target_compile_options(${name}_${set} PRIVATE ${FASTMINE_FLAGS} ${FASTMINE_FLAGS_${set}})
+    set_target_properties(${name}_${set} PROPERTIES
+      OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${FASTMINE_OUTPUT}/${set})
+    add_dependencies(${name} ${name}_${set})
+  endforeach()
+endfunction()
+
+foreach(part cpu/metric cpu/importance cuda)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/csrc/${part}/CMakeLists.txt)
+    add_subdirectory(csrc/${part})
+  endif()
+endforeach()

@@ -1,0 +1,71 @@
+// The mathematics of one row or one triplet, shared by the CPU and CUDA kernels.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define FASTMINE_SHARED __host__ __device__ inline
+#else
+#define FASTMINE_SHARED inline
+#endif
+
+namespace fastmine {
+
+// The numbering is that of fastmine/backends/codes.py.
+enum class Metric : int { kSquared, kEuclidean, kDot };
+enum class Reduction : int { kMean, kMeanActive, kSum, kNone };
+
+// What a triplet or pair costs, and how fast that grows with its excess over the margin.
+template <class T>
+struct Cost {
+  T value;
+  T slope;
+  bool active;
+};
+
+// For a triplet, excess = margin − (d(a,n) − d(a,p)).
+template <class T>
+FASTMINE_SHARED Cost<T> triplet_cost(T excess, bool soft) {
+  const bool over = excess > 0;
+  if (!soft) return {over ? excess : T(0), T(over), over};
+  // Written with e^−|excess|, which cannot overflow.
+  const T small = exp(-fabs(excess));
+  return {(over ? excess : T(0)) + log1p(small), (over ? T(1) : small) / (1 + small), true};
+}
+
+template <class T>
+FASTMINE_SHARED T distance_from_squared(T squared, Metric metric) {
+  return metric == Metric::kEuclidean ? sqrt(squared) : squared;
+}
+
+// The c in ∂d(i,j)/∂uᵢ = c·(uᵢ − uⱼ), or in ∂d(i,j)/∂uᵢ = −c·uⱼ for dot products.
+template <class T>
+FASTMINE_SHARED T distance_slope(T distance, Metric metric) {
+  if (metric == Metric::kEuclidean) return distance > 0 ? 1 / distance : T(0);
+  return metric == Metric::kSquared ? T(2) : T(1);
+}
+
+// The s that makes u = s·x a unit row. A zero row stays zero.
+template <class T>
+FASTMINE_SHARED T unit_scale(T squared_length) {
+  return squared_length == 0 ? T(0) : 1 / sqrt(squared_length);
+}
+
+// Carries ∂L/∂u back through u = s·x, given along = u·∂L/∂u. V is a number or a vector.
+template <class V, class T>
+FASTMINE_SHARED V through_normalization(V gradient, V unit, T along, T scale) {
+  return (gradient - unit * along) * scale;
+}
+
+// What the summed loss and gradient are multiplied by.
+FASTMINE_SHARED double reduction_factor(Reduction reduction, double mined, double active) {
+  if (reduction == Reduction::kMean) return 1 / fmax(mined, 1.0);
+  if (reduction == Reduction::kMeanActive) return 1 / fmax(active, 1.0);
+  return 1;
+}
+
+// The positions in a loss's totals; see TOTALS in fastmine/backends/protocol.py.
+enum Total { kMined, kActive, kLeftOut, kPositiveDistance, kNegativeDistance, kSpread, kTotals };
+
+}  // namespace fastmine

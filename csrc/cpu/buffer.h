@@ -1,0 +1,95 @@
+// Aligned scratch arrays.
+//
+// Fresh pages cost as much as the arithmetic done on them, so each thread keeps the blocks that it
+// frees, up to a limit, for its next call.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <new>
+#include <utility>
+
+namespace fastmine {
+
+class BlockCache {
+ public:
+  struct Block {
+    void* data = nullptr;
+    size_t bytes = 0;
+  };
+
+  static BlockCache& of_this_thread() {
+    static thread_local BlockCache cache;
+    return cache;
+  }
+
+  // The smallest kept block that fits without wasting half, or else a new one.
+  Block take(size_t bytes) {
+    int best = -1;
+    for (int i = 0; i < count_; ++i) {
+      const bool fits = kept_[i].bytes >= bytes && kept_[i].bytes / 2 <= bytes;
+      if (fits && (best < 0 || kept_[i].bytes < kept_[best].bytes)) best = i;
+    }
+    return best < 0 ? Block{::operator new(bytes, kAlignment), bytes} : remove(best);
+  }
+
+  void give(Block block) {
+    if (block.bytes < kSmallest || block.bytes > kLimit) return release(block);
+    while (count_ == kSlots || bytes_ + block.bytes > kLimit) release(remove(0));
+    kept_[count_++] = block;
+    bytes_ += block.bytes;
+  }
+
+  ~BlockCache() {
+    while (count_) release(remove(0));
+  }
+
+ private:
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr size_t kLimit = 0;  // a reused block would hide overruns
+#else
+  static constexpr size_t kLimit = 48 << 20;
+#endif
+  static constexpr size_t kSmallest = 4096;
+  static constexpr int kSlots = 48;
+  static constexpr std::align_val_t kAlignment{64};
+
+  static void release(Block block) { ::operator delete(block.data, kAlignment); }
+
+  Block remove(int i) {
+    const Block block = kept_[i];
+    std::move(kept_ + i + 1, kept_ + count_--, kept_ + i);
+    bytes_ -= block.bytes;
+    return block;
+  }
+
+  Block kept_[kSlots];  // oldest first
+  int count_ = 0;
+  size_t bytes_ = 0;
+};
+
+// An array of plain values, uninitialised unless a fill is given.
+template <class T>
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(int64_t size) : block_(BlockCache::of_this_thread().take(size * sizeof(T))) {}
+  Buffer(int64_t size, T fill) : Buffer(size) { std::fill_n(data(), size, fill); }
+  Buffer(Buffer&& other) noexcept : block_(std::exchange(other.block_, {})) {}
+  Buffer& operator=(Buffer&& other) noexcept {
+    std::swap(block_, other.block_);
+    return *this;
+  }
+  ~Buffer() {
+    if (block_.data) BlockCache::of_this_thread().give(block_);
+  }
+
+  T* data() const { return static_cast<T*>(block_.data); }
+  operator T*() const { return data(); }
+
+ private:
+  BlockCache::Block block_;
+};
+
+}  // namespace fastmine

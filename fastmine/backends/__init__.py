@@ -1,0 +1,1 @@
+"""The back ends: each is a module that implements `protocol.Backend`."""

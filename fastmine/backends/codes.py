@@ -1,0 +1,4 @@
+"""The numbers by which the compiled kernels know the options; see csrc/common/row_math.h."""
+
+METRICS = {"squared": 0, "euclidean": 1, "dot": 2}
+REDUCTIONS = {"mean": 0, "mean_active": 1, "sum": 2, "none": 3}

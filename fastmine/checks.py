@@ -1,0 +1,86 @@
+"""Checks on single arguments. Each error names the argument, what it was and what would do."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_ROWS = 2**30
+MAX_WIDTH = 2**20
+FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; choose from {', '.join(map(repr, choices))}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+
+
+def check_margin(name: str, value: Any) -> float:
+    if not isinstance(value, float):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        value = float(value)
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {value}")
+    return value
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def check_tensor(name: str, value: Any, device: torch.device | None = None) -> None:
+    """A dense tensor, on `device` if one is given."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if value.is_meta:
+        raise ValueError(f"{name} is on the meta device, which holds no values")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device} but the embeddings are on {device}")
+
+
+def check_rows(name: str, value: Any, device: torch.device | None = None) -> None:
+    """A matrix of floats, one sample a row."""
+    check_tensor(name, value, device)
+    shape = value.shape
+    if len(shape) != 2 or shape[1] == 0:
+        raise ValueError(
+            f"{name} must be 2-d with a row per sample and at least one column, "
+            f"not of shape {tuple(shape)}"
+        )
+    if value.dtype not in FLOAT_TYPES:
+        raise TypeError(
+            f"{name} has dtype {value.dtype}; use float64, float32, float16 or bfloat16"
+        )
+    if shape[0] > MAX_ROWS or shape[1] > MAX_WIDTH:
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}; the limits are {MAX_ROWS:,} rows "
+            f"and {MAX_WIDTH:,} columns"
+        )
+
+
+def check_indices(name: str, value: Any, device: torch.device) -> None:
+    check_tensor(name, value, device)
+    if value.is_floating_point() or value.is_complex() or value.dtype is torch.bool:
+        raise TypeError(f"{name} has dtype {value.dtype}; indices must be integers")
+    if value.dim() != 1:
+        raise ValueError(f"{name} must be 1-d, not of shape {tuple(value.shape)}")
+
+
+def check_length(name: str, value: Tensor, rows_name: str, rows: Tensor) -> None:
+    if value.shape[0] != rows.shape[0]:
+        raise ValueError(f"{name} has {value.shape[0]} rows but {rows_name} has {rows.shape[0]}")

@@ -1,0 +1,1 @@
+"""Which samples matter, and how to spend the backward pass on them."""

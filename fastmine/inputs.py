@@ -1,0 +1,140 @@
+"""Checks a call's tensors against each other, and gathers them into a `Batch`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backends.protocol import Batch, Metric
+from .checks import check_indices, check_length, check_rows, check_tensor
+
+Listed = Sequence[Tensor]
+
+
+def labelled_batch(
+    embeddings: Tensor,
+    labels: Tensor | None,
+    ref_embeddings: Tensor | None,
+    ref_labels: Tensor | None,
+    self_indices: Tensor | None,
+    metric: Metric,
+    normalize: bool,
+) -> Batch:
+    """A batch whose labels say which rows are positives."""
+    _check_sides("embeddings", embeddings, "ref_embeddings", ref_embeddings, self_indices)
+    if labels is None:
+        raise ValueError("labels is missing: give one per row of embeddings")
+    _check_labels("labels", labels, "embeddings", embeddings)
+    if (ref_embeddings is None) != (ref_labels is None):
+        raise ValueError("ref_embeddings and ref_labels must be given together")
+    if ref_embeddings is not None and ref_labels is not None:
+        _check_labels("ref_labels", ref_labels, "ref_embeddings", ref_embeddings)
+        if ref_labels.shape[1:] != labels.shape[1:]:
+            raise ValueError(
+                f"ref_labels has shape {tuple(ref_labels.shape)} but labels has "
+                f"{tuple(labels.shape)}; both must be 1-d, or multi-hot over the same classes"
+            )
+    return Batch(
+        embeddings, ref_embeddings, labels, ref_labels, self_indices, None, metric, normalize
+    )
+
+
+def unlabelled_batch(
+    names: tuple[str, str],
+    rows: Tensor,
+    refs: Tensor | None,
+    self_indices: Tensor | None,
+    metric: Metric,
+    normalize: bool,
+) -> Batch:
+    """A batch of rows alone; `names` are the caller's words for `rows` and `refs`."""
+    _check_sides(names[0], rows, names[1], refs, self_indices)
+    return Batch(rows, refs, None, None, self_indices, None, metric, normalize)
+
+
+def listed_batch(
+    name: str,
+    listed: Listed,
+    embeddings: Tensor,
+    labels: Tensor | None,
+    ref_embeddings: Tensor | None,
+    ref_labels: Tensor | None,
+    self_indices: Tensor | None,
+    metric: Metric,
+    normalize: bool,
+) -> Batch:
+    """A batch with its own "triplets" or "pairs". Labels are read only to sort unflagged pairs."""
+    if self_indices is not None:
+        raise ValueError(f"self_indices guides mining, so it cannot be given with {name}")
+    _check_sides("embeddings", embeddings, "ref_embeddings", ref_embeddings, None)
+    columns = _index_columns(name, listed, embeddings.device)
+    if len(columns) == 2:
+        if labels is None:
+            raise ValueError("pairs needs labels, or a third tensor that marks the similar pairs")
+        labelled_batch(embeddings, labels, ref_embeddings, ref_labels, None, metric, normalize)
+        first = _labels_at(labels, columns[0])
+        second = _labels_at(labels if ref_labels is None else ref_labels, columns[1])
+        columns.append(first == second if labels.dim() == 1 else (first * second != 0).any(1))
+    indices = torch.stack([column.long() for column in columns])
+    return Batch(embeddings, ref_embeddings, None, None, None, indices, metric, normalize)
+
+
+def _labels_at(labels: Tensor, indices: Tensor) -> Tensor:
+    # A wrong index is reported later, with the others; until then it reads a padding row.
+    padded = torch.cat([labels, labels.new_zeros((1, *labels.shape[1:]))])
+    picked = padded[indices.long().clamp(0, labels.shape[0])]
+    return picked.long() if labels.dim() == 1 else picked
+
+
+def _index_columns(name: str, listed: Any, device: torch.device) -> list[Tensor]:
+    pairs = name == "pairs"
+    # A bare 3×3 tensor could be read by rows or by columns, so no bare tensor is taken.
+    if not isinstance(listed, tuple | list) or len(listed) not in ((2, 3) if pairs else (3,)):
+        form = (
+            "(first, second) or (first, second, similar)"
+            if pairs
+            else "(anchors, positives, negatives)"
+        )
+        raise TypeError(f"{name} must be a tuple of 1-d tensors: {form}")
+    columns = list(listed)
+    if pairs and len(columns) == 3:
+        check_tensor("pairs[2]", columns[2], device)
+        if columns[2].is_floating_point():
+            # Anything but 0 or 1 becomes −1, which is refused with the other bad indices.
+            columns[2] = torch.where(columns[2] == 0, 0, torch.where(columns[2] == 1, 1, -1))
+        columns[2] = columns[2].long()
+    for position, column in enumerate(columns):
+        check_indices(f"{name}[{position}]", column, device)
+        check_length(f"{name}[{position}]", column, f"{name}[0]", columns[0])
+    return columns
+
+
+def _check_sides(
+    name: str, rows: Tensor, ref_name: str, refs: Tensor | None, self_indices: Tensor | None
+) -> None:
+    check_rows(name, rows)
+    if refs is not None:
+        check_rows(ref_name, refs, rows.device)
+        if refs.shape[1] != rows.shape[1]:
+            raise ValueError(
+                f"{ref_name} has {refs.shape[1]} columns but {name} has {rows.shape[1]}"
+            )
+    if self_indices is not None:
+        if refs is None:
+            raise ValueError(f"self_indices points into {ref_name}, which was not given")
+        check_indices("self_indices", self_indices, rows.device)
+        check_length("self_indices", self_indices, name, rows)
+
+
+def _check_labels(name: str, labels: Tensor, rows_name: str, rows: Tensor) -> None:
+    check_tensor(name, labels, rows.device)
+    dimensions = labels.dim()
+    if dimensions != 1 and (dimensions != 2 or labels.shape[1] < 2):
+        raise ValueError(
+            f"{name} has shape {tuple(labels.shape)}; give one integer per row (1-d), "
+            "or a multi-hot matrix with a column for each of two or more classes"
+        )
+    if labels.is_complex() or (dimensions == 1 and labels.is_floating_point()):
+        raise TypeError(f"{name} has dtype {labels.dtype}; class labels must be integers")
+    check_length(name, labels, rows_name, rows)

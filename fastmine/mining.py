@@ -1,0 +1,72 @@
+"""Mining on its own: the triplets that a rule picks, as indices."""
+
+import torch
+from torch import Tensor
+
+from .backends.protocol import Batch, Progress, TripletRule
+from .checks import check_count
+from .ops import search
+from .options import triplet_options
+from .progress import reporting
+
+
+def mine_triplets(
+    embeddings: Tensor,
+    labels: Tensor,
+    *,
+    mining: str = "hard",
+    margin: float = 0.2,
+    squared: bool = True,
+    normalize: bool = True,
+    ref_embeddings: Tensor | None = None,
+    ref_labels: Tensor | None = None,
+    self_indices: Tensor | None = None,
+    subset: int | None = None,
+    generator: torch.Generator | None = None,
+    max_triplets: int = 50_000_000,
+    progress: bool | Progress = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The (anchors, positives, negatives) that `triplet_loss` would use, in ascending order.
+
+    It streams, so `embeddings` may be a whole data set.
+
+    Args:
+        subset: mine among this many rows of `embeddings`, drawn at random with `generator`. The
+            indices still refer to all the rows. References, if given, are all used.
+        max_triplets: a longer listing, at 24 bytes a triplet, is refused before it is made.
+        progress: True for a bar, or a function that is told the share done.
+    """
+    options = triplet_options(mining, margin, squared, normalize, backend=backend)
+    batch, objective = options.bind(
+        embeddings, labels, None, ref_embeddings, ref_labels, self_indices
+    )
+    assert isinstance(objective.rule, TripletRule)
+    limit = check_count("max_triplets", max_triplets, least=0)
+    chosen = None
+    if subset is not None:
+        chosen = _draw(len(embeddings), check_count("subset", subset), generator)
+        chosen = chosen.to(embeddings.device)
+        batch = _restrict(batch, chosen)
+    with reporting(progress, "mining") as report:
+        triplets = search.triplets(batch, objective.rule, limit, backend, report)
+    if chosen is not None:
+        for column in triplets if ref_embeddings is None else triplets[:1]:
+            column.copy_(chosen[column])
+    anchors, positives, negatives = triplets
+    return anchors, positives, negatives
+
+
+def _draw(total: int, count: int, generator: torch.Generator | None) -> Tensor:
+    device = "cpu" if generator is None else generator.device
+    # Sorted, so that ties still go to the lowest index.
+    return torch.randperm(total, generator=generator, device=device)[:count].sort().values
+
+
+def _restrict(batch: Batch, chosen: Tensor) -> Batch:
+    assert batch.labels is not None
+    return batch._replace(
+        rows=batch.rows.detach()[chosen],
+        labels=batch.labels[chosen],
+        self_indices=None if batch.self_indices is None else batch.self_indices[chosen],
+    )

@@ -1,0 +1,95 @@
+"""The distance matrix as a differentiable operation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.protocol import Batch, working_type
+from .dispatch import choose
+from .first_order import first_order_only
+from .prepare import prepare
+
+
+def distance_matrix(batch: Batch, backend: str | None) -> Tensor:
+    """d(i, j) for a checked batch, connected to autograd."""
+    apply = _operator if torch.compiler.is_compiling() else _Distances.apply
+    return apply(batch.rows, batch.refs, batch.metric, batch.normalize, backend)
+
+
+def _blank_matrix(rows: Tensor, refs: Tensor | None, *_: Any) -> Tensor:
+    refs = rows if refs is None else refs
+    dtype = torch.promote_types(working_type(rows), working_type(refs))
+    return rows.new_zeros((rows.shape[0], refs.shape[0]), dtype=dtype)
+
+
+def _blank_gradients(matrix: Tensor, _: Tensor, *arguments: Any) -> list[Tensor]:
+    return [matrix.new_zeros(side.shape) for side in arguments[:2] if side is not None]
+
+
+def _matrix(
+    rows: Tensor, refs: Tensor | None, metric: str, normalize: bool, backend: str | None
+) -> Tensor:
+    batch = _batch(rows, refs, metric, normalize)
+    chosen = choose(backend, batch, "distances")
+    if len(rows) == 0 or len(batch.references) == 0:
+        return _blank_matrix(rows, refs)
+    return chosen.distances(batch)
+
+
+def _matrix_gradients(
+    matrix: Tensor,
+    upstream: Tensor,
+    rows: Tensor,
+    refs: Tensor | None,
+    metric: str,
+    normalize: bool,
+    backend: str | None,
+) -> list[Tensor]:
+    if matrix.numel() == 0:
+        return _blank_gradients(matrix, upstream, rows, refs)
+    batch = _batch(rows, refs, metric, normalize)
+    gradients = choose(backend, batch, "distances").distances_gradient(
+        batch, matrix.contiguous(), upstream.contiguous().resolve_neg()
+    )
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _batch(rows: Tensor, refs: Tensor | None, metric: Any, normalize: bool) -> Batch:
+    return prepare(Batch(rows, refs, metric=metric, normalize=normalize))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(output, *inputs[:2])
+    ctx.options = inputs[2:]
+
+
+def _backward(ctx: Any, upstream: Tensor, run: Any) -> tuple[Tensor | None, ...]:
+    matrix, rows, refs = ctx.saved_tensors
+    with torch.no_grad():
+        gradients = run(matrix, upstream, rows, refs, *ctx.options)
+    guarded = [first_order_only(gradient, rows, refs, upstream) for gradient in gradients]
+    return *guarded, *[None] * (5 - len(guarded))
+
+
+class _Distances(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        matrix = _matrix(*inputs)
+        _save(ctx, inputs, matrix)
+        return matrix
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _backward(ctx, upstream, _matrix_gradients)
+
+
+_operator = torch.library.custom_op("fastmine::distances", _matrix, mutates_args=())
+_operator.register_fake(_blank_matrix)
+_gradient_operator = torch.library.custom_op(
+    "fastmine::distances_gradient", _matrix_gradients, mutates_args=()
+)
+_gradient_operator.register_fake(_blank_gradients)
+_operator.register_autograd(
+    lambda ctx, upstream: _backward(ctx, upstream, _gradient_operator), setup_context=_save
+)

@@ -1,0 +1,78 @@
+"""Turns a checked batch into the form that back ends take.
+
+The checks here read values, which a compiled graph can only do inside an operator.
+"""
+
+import torch
+from torch import Tensor
+
+from ..backends.protocol import Batch
+
+_WORD_BITS = 64
+
+
+def prepare(batch: Batch) -> Batch:
+    """Contiguous tensors of one float type, with int64 labels and indices."""
+    rows, refs, labels, ref_labels, self_indices, listed, metric, normalize = batch
+    if refs is not None:
+        common = torch.promote_types(rows.dtype, refs.dtype)
+        rows, refs = rows.to(common), _plain(refs.to(common))
+    return Batch(
+        _plain(rows),
+        refs,
+        None if labels is None else _label_words(labels, "labels"),
+        None if ref_labels is None else _label_words(ref_labels, "ref_labels"),
+        None if self_indices is None else _plain(self_indices.long()),
+        None if listed is None else _plain(listed),
+        metric,
+        normalize,
+    )
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    # Kernels read raw memory, so a lazily negated view must be written out too.
+    return tensor.contiguous().resolve_neg()
+
+
+def _label_words(labels: Tensor, name: str) -> Tensor:
+    if labels.dim() == 1:
+        return _plain(labels.long())
+    members = labels != 0
+    if labels.is_cpu and labels.dtype is not torch.bool and (members & (labels != 1)).any():
+        raise ValueError(f"{name} is 2-d, so it must be multi-hot, but it holds more than 0 and 1")
+    words = labels.new_zeros((len(labels), -(-labels.shape[1] // _WORD_BITS)), dtype=torch.int64)
+    bits = torch.arange(_WORD_BITS, device=labels.device)
+    for word, columns in enumerate(members.split(_WORD_BITS, dim=1)):
+        words[:, word] = (columns.long() << bits[: columns.shape[1]]).sum(1)
+    return words
+
+
+def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | None]:
+    """Refuses indices that are out of range.
+
+    On an accelerator that would stall the host, so there they are clamped, and the second result
+    is a flag on the device that says whether any were.
+    """
+    anchors, refs = len(batch.rows), len(batch.references)
+    if batch.listed is not None:
+        name, indices, lowest = "pairs" if pairs else "triplets", batch.listed, 0
+        limits = [anchors, refs, 2 if pairs else refs]
+    elif batch.self_indices is not None:
+        name, indices, lowest, limits = "self_indices", batch.self_indices[None], -1, [refs]
+    else:
+        return batch, None
+    if indices.numel() == 0:
+        return batch, None
+
+    if indices.is_cpu or 0 in limits:
+        smallest, largest = (bound.tolist() for bound in indices.aminmax(dim=1))
+        for low, high, limit in zip(smallest, largest, limits, strict=True):
+            if low < lowest or high >= limit:
+                culprit = low if low < lowest else high
+                raise IndexError(f"{name} holds {culprit}, outside {lowest} to {limit - 1}")
+        return batch, None
+    safe = torch.stack([row.clamp(lowest, n - 1) for row, n in zip(indices, limits, strict=True)])
+    clamped = (safe != indices).any()
+    if batch.listed is not None:
+        return batch._replace(listed=safe), clamped
+    return batch._replace(self_indices=safe[0]), clamped
