@@ -1,0 +1,59 @@
+"""How a batch of inputs is counted, cut and given to a model.
+
+A tuple is the model's positional arguments, and a mapping is its keyword arguments. Anything else
+is its one argument.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def count_rows(inputs: Any) -> int:
+    parts = inputs.values() if isinstance(inputs, Mapping) else _positional(inputs)
+    try:
+        counts = sorted({len(part) for part in parts})
+    except TypeError as error:
+        raise TypeError(
+            f"inputs must have a row per sample, or be a tuple or dict of such; {error}"
+        ) from error
+    if len(counts) > 1:
+        raise ValueError(f"the parts of inputs must have equally many rows, not {counts}")
+    if not counts or counts[0] == 0:
+        raise ValueError("inputs has no rows")
+    return counts[0]
+
+
+def take_rows(inputs: Any, rows: Tensor) -> Any:
+    if isinstance(inputs, Mapping):
+        return {name: take_rows(part, rows) for name, part in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(take_rows(part, rows) for part in inputs)
+    if isinstance(inputs, list):
+        return [inputs[row] for row in rows.tolist()]
+    return inputs[rows]
+
+
+def run_model(model: Callable[..., Any], inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, Mapping) else model(*_positional(inputs))
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("model has no parameter that requires a gradient")
+
+
+def check_loss(loss: Any) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(f"loss_fn must return a tensor with one element, not {found}")
+    if not loss.requires_grad:
+        raise ValueError("the result of loss_fn has no gradient with respect to the model's output")
+    return loss
+
+
+def _positional(inputs: Any) -> tuple[Any, ...]:
+    return inputs if isinstance(inputs, tuple) else (inputs,)

@@ -1,0 +1,123 @@
+"""Embeds a batch in chunks without a graph, in such a way that any chunk can be run again."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .inputs import run_model, take_rows
+
+Buffers = dict[nn.Module, dict[str, Tensor]]
+
+
+class State(NamedTuple):
+    """What a forward pass reads and changes, apart from its inputs and the parameters."""
+
+    random: dict[torch.device, Tensor]
+    buffers: Buffers
+
+
+class ChunkedForward:
+    def __init__(self, model: nn.Module, inputs: Any, count: int, chunk_size: int) -> None:
+        self._model, self._inputs = model, inputs
+        self._devices = {torch.device("cpu")} | {weight.device for weight in model.parameters()}
+        self.chunks = torch.arange(count).split(chunk_size)
+        self.states: list[State] = []
+        self._stateful = [module for module in model.modules() if module._buffers]
+        outputs = []
+        with torch.no_grad():
+            for rows in self.chunks:
+                self.states.append(self._capture())
+                outputs.append(self.embed(rows))
+                if len(outputs) == 1:  # constant buffers can be large, so stop copying them
+                    self._stateful = _changed(self.states[0].buffers)
+        self.embeddings = torch.cat(outputs)
+        before, after = self.states[0].random, self._random_state()
+        self._drew_random_numbers = any(not torch.equal(before[on], after[on]) for on in before)
+
+    def embed(self, rows: Tensor) -> Tensor:
+        output = run_model(self._model, take_rows(self._inputs, rows))
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            found = output.dtype if isinstance(output, Tensor) else type(output).__name__
+            raise TypeError(f"model must return one tensor of floats, not {found}")
+        if output.shape[:1] != rows.shape:
+            raise ValueError(f"model returned shape {tuple(output.shape)} for {len(rows)} rows")
+        return output
+
+    def rows_are_independent(self) -> bool:
+        """Whether a row gives the same embedding in any company, so that rows can be regrouped."""
+        batch_statistics = any(
+            isinstance(module, nn.modules.batchnorm._BatchNorm)
+            and (module.training or module.running_mean is None)
+            for module in self._model.modules()
+        )
+        if batch_statistics or self._stateful or self._drew_random_numbers:
+            return False
+        # Any other layer that mixes rows shows when a few of them run without the rest.
+        rows = torch.tensor([len(self.embeddings) - 1, 0])
+        with torch.no_grad():
+            return self.reproduces(self.embed(rows), rows)
+
+    def reproduces(self, output: Tensor, rows: Tensor) -> bool:
+        """Whether `output` is what these rows gave at first, up to rounding."""
+        first, kind = self.embeddings[rows], output.device.type
+        if output.shape != first.shape:
+            return False
+        rounding = torch.finfo(output.dtype).eps
+        if torch.is_autocast_enabled(kind):
+            rounding = max(rounding, torch.finfo(torch.get_autocast_dtype(kind)).eps)
+        if kind != "cpu":  # tensor cores round float32 to half precision's ten bits
+            rounding = max(rounding, torch.finfo(torch.float16).eps)
+        error = (output.detach() - first).float().norm()
+        return not bool(error > rounding**0.5 * first.float().norm())
+
+    @contextlib.contextmanager
+    def rewound(self, state: State) -> Iterator[None]:
+        """Puts the model in an earlier state. What it changes meanwhile is thrown away."""
+        present = State(
+            self._random_state(), {module: _buffers(module) for module in state.buffers}
+        )
+        _install(state)
+        try:
+            yield
+        finally:
+            _install(present)
+
+    def _capture(self) -> State:
+        copies = {
+            module: {name: buffer.clone() for name, buffer in _buffers(module).items()}
+            for module in self._stateful
+        }
+        return State(self._random_state(), copies)
+
+    def _random_state(self) -> dict[torch.device, Tensor]:
+        return {
+            device: torch.get_rng_state()
+            if device.type == "cpu"
+            else torch.get_device_module(device).get_rng_state(device)
+            for device in self._devices
+        }
+
+
+def _buffers(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_buffers(recurse=False))
+
+
+def _changed(before: Buffers) -> list[nn.Module]:
+    return [
+        module
+        for module, copies in before.items()
+        if any(not torch.equal(copy, module.get_buffer(name)) for name, copy in copies.items())
+    ]
+
+
+def _install(state: State) -> None:
+    for device, numbers in state.random.items():
+        if device.type == "cpu":
+            torch.set_rng_state(numbers)
+        else:
+            torch.get_device_module(device).set_rng_state(numbers, device)
+    for module, buffers in state.buffers.items():
+        module._buffers.update(buffers)
