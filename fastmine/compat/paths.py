@@ -1,0 +1,73 @@
+"""Decides between the kernels and the other library's own code, and remembers which ran."""
+
+import functools
+import numbers
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..checks import FLOAT_TYPES
+from ..ops.dispatch import available_backends
+
+
+class Path(NamedTuple):
+    """How a call was served."""
+
+    fused: bool  # by fastmine's kernels, rather than by the original class
+    reason: str
+
+
+FUSED = Path(True, "every option has a kernel")
+
+
+class Unfusable(Exception):
+    """Sends a call to the original class. The message says why."""
+
+
+class ReportsPath:
+    """Gives a stand-in `last_path`, and keeps it from ignoring what a subclass redefines."""
+
+    last_path: Path | None = None  # None before the first call
+    _bypassed: ClassVar[tuple[str, ...]] = ()  # the original's methods that the kernels replace
+    _redefined: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ours = ("fastmine.", "pytorch_metric_learning.", "sentence_transformers.")
+        for owner in cls.__mro__:
+            names = [name for name in cls._bypassed if name in vars(owner)]
+            if names and not owner.__module__.startswith(ours):
+                cls._redefined = f"{owner.__name__} redefines {names[0]}"
+
+    def _took(self, path: Path) -> None:
+        # nn.Module's own __setattr__ would take a tenth of a small batch's time.
+        self.__dict__["last_path"] = path
+
+    def _require_fusable(self, *matrices: Any) -> None:
+        if self._redefined:
+            raise Unfusable(self._redefined)
+        for rows in matrices:
+            if not isinstance(rows, Tensor) or rows.dim() != 2 or rows.dtype not in FLOAT_TYPES:
+                raise Unfusable("the embeddings are not a matrix of floats")
+            if not (rows.is_cpu or (rows.is_cuda and _serves_gpus())):
+                raise Unfusable(f"no kernels are available for {rows.device.type} tensors")
+
+
+@functools.cache
+def _serves_gpus() -> bool:
+    return "triton" in available_backends()
+
+
+def plain_number(name: str, value: Any) -> float:
+    """A finite option as a float. A tensor may want a gradient, which only the original gives."""
+    if type(value) is float or isinstance(value, numbers.Real):
+        if value - value == 0:
+            return float(value)
+        raise Unfusable(f"{name} is {value}")
+    raise Unfusable(f"{name} is a {type(value).__name__}, not a plain number")
+
+
+def label_bits(labels: Tensor) -> Tensor:
+    """Integers that are equal where these labels are; the other libraries take float labels."""
+    return (labels.detach().double() + 0.0).view(torch.int64)  # adding 0 turns −0 into 0

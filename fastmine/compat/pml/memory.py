@@ -1,0 +1,74 @@
+"""The cross-batch memory, handing its loss a rule where the original lists every pair."""
+
+from typing import Any
+
+import torch
+from pytorch_metric_learning import losses as original
+from pytorch_metric_learning.utils.common_functions import concatenate_indices_tuples
+from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_pairs, convert_to_triplets
+from torch import Tensor
+
+from ..paths import Path, Unfusable
+from .batches import batch_from_labels, geometry_of
+from .lazy_tuple import MinedTuple
+from .loss_base import FusedLoss
+from .miners import FusedMiner
+from .selections import EVERY_PAIR, Pairs
+
+
+class CrossBatchMemory(original.CrossBatchMemory):
+    """The original's queue. An anchor's own copy is left out before mining, not after."""
+
+    @property
+    def last_path(self) -> Path | None:
+        """How the last call was served: fused only if the loss and the miner both were."""
+        for part in (self.miner, self.loss):
+            if part is not None and not isinstance(part, FusedMiner | FusedLoss):
+                return Path(False, f"{type(part).__name__} has no kernel")
+        mining = None if self.miner is None else self.miner.last_path
+        return mining if mining and not mining.fused else self.loss.last_path
+
+    # torch.compile cannot follow a `MinedTuple`.
+    forward = torch.compiler.disable(original.CrossBatchMemory.forward)
+
+    def create_indices_tuple(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        E_mem: Tensor,
+        L_mem: Tensor,
+        input_indices_tuple: Any,
+        do_remove_self_comparisons: bool,
+    ) -> tuple[Tensor, ...]:
+        sides = (embeddings, labels, E_mem, L_mem)
+        try:
+            mined = self._select(sides, self.curr_batch_idx if do_remove_self_comparisons else None)
+        except Unfusable:
+            return super().create_indices_tuple(
+                *sides, input_indices_tuple, do_remove_self_comparisons
+            )
+        if input_indices_tuple is None:
+            return mined
+        convert = convert_to_triplets if len(mined) == 3 else convert_to_pairs
+        return concatenate_indices_tuples(mined, convert(input_indices_tuple, labels))
+
+    def _select(
+        self, sides: tuple[Tensor, Tensor, Tensor, Tensor], own_rows: Tensor | None
+    ) -> MinedTuple:
+        # The queue is not copied: the loss is done with it before the next batch goes in.
+        miner, loss = self.miner, self.loss
+        if miner is None and isinstance(loss, FusedLoss):
+            loss._require_fusable(sides[0])
+            batch = batch_from_labels(*sides, geometry_of(loss.distance), own_rows)
+            return MinedTuple(Pairs(batch, EVERY_PAIR))
+        if not isinstance(miner, FusedMiner) or _adds_steps(type(miner)):
+            raise Unfusable
+        miner.reset_stats()
+        mined = miner.select(*sides, own_rows, copy_refs=False)
+        miner.output_assertion(mined)
+        return mined
+
+
+def _adds_steps(miner: type[FusedMiner]) -> bool:
+    """Whether a subclass does more on a call than `select` would."""
+    return miner.mine is not FusedMiner.mine or miner.forward is not FusedMiner.forward

@@ -1,0 +1,188 @@
+"""pytorch-metric-learning's miners. Four are fused, and the other names pass through."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from pytorch_metric_learning import miners as original
+from torch import Tensor
+
+from ...backends.protocol import Batch, Pick
+from ...checks import check_choice
+from ..passthrough import pass_through
+from ..paths import FUSED, Path, ReportsPath, Unfusable, plain_number
+from . import records
+from .batches import batch_from_labels, direction, geometry_of
+from .lazy_tuple import MinedIndices, MinedTuple
+from .selections import Band, Pairs, Picks, Selection
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...
+
+
+__all__ = ["BatchEasyHardMiner", "BatchHardMiner", "PairMarginMiner", "TripletMarginMiner"]
+
+
+class _Count:
+    """An attribute such as `num_triplets`, which is counted when it is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, miner: Any, owner: type | None = None) -> Any:
+        if miner is None:
+            return self
+        if self.name not in vars(miner):
+            raise AttributeError(self.name)
+        if isinstance(value := vars(miner)[self.name], Selection):
+            value = vars(miner)[self.name] = value.count(self.name)
+        return value
+
+    def __set__(self, miner: Any, value: int) -> None:
+        vars(miner)[self.name] = value
+
+
+class FusedMiner(ReportsPath, original.BaseMiner):
+    """Answers with a `MinedTuple`, and leaves the search to whoever uses it."""
+
+    num_triplets, num_pos_pairs, num_neg_pairs = _Count(), _Count(), _Count()
+
+    def _select(self, batch: Batch) -> Selection:
+        raise NotImplementedError
+
+    def select(
+        self,
+        rows: Tensor,
+        labels: Tensor,
+        refs: Tensor,
+        ref_labels: Tensor | None,
+        own_rows: Tensor | None = None,
+        copy_refs: bool = True,
+    ) -> MinedTuple:
+        """Mines on the kernels, without each anchor's row in `own_rows`, or raises `Unfusable`."""
+        self._require_fusable(rows, refs)
+        distance = self._modules.get("distance") or self.distance
+        batch = batch_from_labels(rows, labels, refs, ref_labels, geometry_of(distance), own_rows)
+        assert batch.labels is not None
+        kept = [batch.rows.detach().clone(), batch.refs, batch.labels.clone(), batch.ref_labels]
+        if copy_refs and batch.refs is not None and batch.ref_labels is not None:
+            kept[1::2] = batch.refs.detach().clone(), batch.ref_labels.clone()
+        selection = self._select(Batch._make((*kept, *batch[4:])))
+        records.record_norms(distance, rows, refs)
+        self._took(FUSED)
+        return MinedTuple(selection)
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        ref_emb: Tensor | None = None,
+        ref_labels: Tensor | None = None,
+    ) -> Any:
+        run = self._forward_for_compiled_code if torch.compiler.is_compiling() else super().forward
+        return run(embeddings, labels, ref_emb, ref_labels)
+
+    @torch.compiler.disable
+    def _forward_for_compiled_code(self, *arguments: Any) -> Any:
+        mined = super().forward(*arguments)
+        return MinedIndices(mined.selection) if isinstance(mined, MinedTuple) else mined
+
+    def mine(
+        self, embeddings: Tensor, labels: Tensor, ref_emb: Tensor, ref_labels: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        try:
+            return self.select(embeddings, labels, ref_emb, ref_labels)
+        except Unfusable as reason:
+            self._took(Path(False, str(reason)))
+        return super().mine(embeddings, labels, ref_emb, ref_labels)
+
+    def output_assertion(self, output: tuple[Tensor, ...]) -> None:
+        if not isinstance(output, MinedTuple):
+            super().output_assertion(output)
+        elif len(output) == 3:
+            self.__dict__["num_triplets"] = output.selection
+        else:
+            self.__dict__.update(num_pos_pairs=output.selection, num_neg_pairs=output.selection)
+
+
+class TripletMarginMiner(FusedMiner, original.TripletMarginMiner):
+    """The triplets on one side of a margin."""
+
+    _bypassed = ("set_stats",)
+
+    def __init__(self, margin: float = 0.2, type_of_triplets: str = "all", **kwargs: Any) -> None:
+        self._band(type_of_triplets, 0.0)
+        super().__init__(margin, type_of_triplets, **kwargs)
+
+    @staticmethod
+    def _band(kind: str, margin: float) -> tuple[float, float]:
+        bands = {
+            "all": (-math.inf, margin),
+            "hard": (-math.inf, min(margin, 0.0)),
+            "semihard": (0.0, margin),
+            "easy": (margin, math.inf),
+        }
+        check_choice("type_of_triplets", kind, bands)
+        return bands[kind]
+
+    def _select(self, batch: Batch) -> Selection:
+        band = self._band(self.type_of_triplets, plain_number("margin", self.margin))
+        if self.collect_stats:
+            records.record_triplet_means(self, batch)
+        return Band(batch, *band)
+
+
+class PairMarginMiner(FusedMiner, original.PairMarginMiner):
+    """The positives beyond one margin and the negatives within another."""
+
+    _bypassed = ("set_stats",)
+
+    def _select(self, batch: Batch) -> Selection:
+        beyond = direction(batch) * plain_number("pos_margin", self.pos_margin)
+        within = direction(batch) * plain_number("neg_margin", self.neg_margin)
+        if self.collect_stats:
+            records.record_pair_means(self, batch)
+        return Pairs(batch, (beyond, within))
+
+
+class BatchEasyHardMiner(FusedMiner, original.BatchEasyHardMiner):
+    """Each anchor's easiest, hardest or semi-hard positive and negative."""
+
+    _bypassed = (
+        "get_positives",
+        "get_negatives",
+        "get_mine_function",
+        "get_max_per_row",
+        "get_min_per_row",
+        "get_x_per_row",
+    )
+    _width = 4
+
+    def _pick(self, batch: Batch, strategy: str, allowed: Any, positive: bool) -> Pick | None:
+        check_choice("a strategy", strategy, self.all_batch_mining_strategies)
+        if strategy == self.ALL:
+            return None
+        low, high = -math.inf, math.inf
+        if allowed is not None:
+            low, high = float(allowed[0]), float(allowed[1])
+            if direction(batch) < 0:
+                low, high = -high, -low
+        return Pick((strategy != self.EASY) == positive, low, high, strategy == self.SEMIHARD)
+
+    def _select(self, batch: Batch) -> Selection:
+        positive = self._pick(batch, self.pos_strategy, self.allowed_pos_range, True)
+        negative = self._pick(batch, self.neg_strategy, self.allowed_neg_range, False)
+        selection = Picks(batch, (positive, negative), self._width)
+        if self.collect_stats:
+            records.record_picks(self, selection)
+        return selection
+
+
+class BatchHardMiner(BatchEasyHardMiner, original.BatchHardMiner):
+    """Each anchor's farthest positive and nearest negative."""
+
+    _width = 3
+
+
+pass_through(original, globals())

@@ -1,0 +1,69 @@
+"""The statistics that the library's objects record under `collect_stats`, from the kernels."""
+
+import math
+from typing import Any
+
+import torch
+from pytorch_metric_learning.reducers import ThresholdReducer
+from torch import Tensor
+
+from ...backends.protocol import Batch, PairRule
+from ...ops import search
+from ...ops.loss import Objective, evaluate
+from .batches import direction
+from .selections import EVERY_TRIPLET, Picks, read_totals, totals_of
+
+
+def record_norms(distance: Any, rows: Tensor, refs: Tensor) -> None:
+    if distance.collect_stats:
+        rows, refs = rows.detach(), refs.detach()
+        distance.set_default_stats(rows, refs, *map(distance.maybe_normalize, (rows, refs)))
+
+
+def record_reduction(reducer: Any, totals: Tensor) -> None:
+    if reducer.collect_stats:
+        counts = read_totals(totals)
+        reducer.losses_size = max(int(counts["mined"]), 1)  # no terms count as one zero
+        if isinstance(reducer, ThresholdReducer):
+            reducer.num_past_filter = reducer.num_above_low = int(counts["active"])
+
+
+def record_pair_means(miner: Any, batch: Batch) -> None:
+    totals = totals_of(batch, PairRule())
+    miner.pos_pair_dist = direction(batch) * totals["positive_distance"]
+    miner.neg_pair_dist = direction(batch) * totals["negative_distance"]
+
+
+def record_triplet_means(miner: Any, batch: Batch) -> None:
+    totals = totals_of(batch, EVERY_TRIPLET)
+    factor = direction(batch) if totals["mined"] else math.nan  # the library's mean of nothing
+    miner.pos_pair_dist = factor * totals["positive_distance"]
+    miner.neg_pair_dist = factor * totals["negative_distance"]
+    miner.avg_triplet_margin = factor * (miner.neg_pair_dist - miner.pos_pair_dist)
+
+
+def record_picks(miner: Any, selection: Picks) -> None:
+    """Hands the picked distances to the miner's own `set_stats`, which keeps their extremes."""
+    batch, picks = selection.batch, selection.picks
+    found = search.extremes(batch, picks[0] or search.FARTHEST, picks[1] or search.NEAREST)
+    if None not in picks:
+        found = found.where(found.amin(0) >= 0, -1)
+    sides = [_distances_to(batch, chosen) for chosen in found]
+    if None in picks:  # a side that keeps every pair has its other extreme as well
+        opposite = search.extremes(batch, search.NEAREST, search.FARTHEST)
+        for side in (0, 1):
+            if picks[side] is None:
+                sides[side] = torch.cat([sides[side], _distances_to(batch, opposite[side])])
+    miner.set_stats(*(direction(batch) * side for side in sides))
+
+
+def _distances_to(batch: Batch, chosen: Tensor) -> Tensor:
+    """d(i, chosen[i]) wherever chosen[i] ≥ 0, as max(0, d) − max(0, −d): two pair costs."""
+    anchors = (chosen >= 0).nonzero()[:, 0]
+    objective = Objective(PairRule(0.0, 0.0, power=1, weight=1.0), "none")
+    costs = []
+    for positive in (1, 0):
+        pairs = torch.stack([anchors, chosen[anchors], torch.full_like(anchors, positive)])
+        listed = Batch(batch.rows, batch.refs, None, None, None, pairs, *batch[6:])
+        costs.append(evaluate(listed, objective, grad=False).loss[anchors])
+    return costs[0] - costs[1]

@@ -1,0 +1,376 @@
+"""Names, laziness, wrappers and the deliberate differences from pytorch-metric-learning."""
+
+import copy
+import inspect
+import math
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from pytorch_metric_learning import losses as their_losses
+from pytorch_metric_learning import miners as their_miners
+from pytorch_metric_learning.utils import common_functions
+from pytorch_metric_learning.utils import distributed as their_distributed
+
+from fastmine.compat.pml import distances, losses, miners, reducers
+from fastmine.compat.pml.selections import Selection
+
+from .comparing import LINE, LINE_LABELS, assert_same, random_batch, value_and_gradients
+
+STAND_INS = {
+    losses: (their_losses, {"TripletMarginLoss", "ContrastiveLoss", "CrossBatchMemory"}),
+    miners: (
+        their_miners,
+        {"BatchHardMiner", "BatchEasyHardMiner", "TripletMarginMiner", "PairMarginMiner"},
+    ),
+}
+ROWS, LABELS = random_batch(18, 4, 3)
+
+
+def raw(**options):
+    return distances.LpDistance(normalize_embeddings=False, **options)
+
+
+# On a line the 1-norm equals the 2-norm, but it has no kernel.
+either_path = pytest.mark.parametrize("p", [2, 1], ids=["fused", "original"])
+
+
+@pytest.fixture
+def never_listed():
+    with mock.patch.object(Selection, "columns", side_effect=AssertionError("listed")):
+        yield
+
+
+@pytest.mark.parametrize("module", STAND_INS)
+def test_every_name_is_a_subclass_with_the_same_signatures_or_the_original(module):
+    original, replaced = STAND_INS[module]
+
+    def signature(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(parameter.name, parameter.kind, parameter.default) for parameter in parameters]
+
+    for name in (name for name in dir(original) if not name.startswith("_")):
+        ours, theirs = getattr(module, name), getattr(original, name)
+        assert name in module.__all__
+        assert (ours is not theirs) == (name in replaced)
+        if name in replaced:
+            assert issubclass(ours, theirs) and ours.__name__ == name
+            assert signature(ours.__init__) == signature(theirs.__init__)
+            assert signature(ours.forward) == signature(theirs.forward)
+
+
+def test_the_other_modules_pass_through():
+    import pytorch_metric_learning.samplers
+
+    from fastmine.compat.pml import samplers
+
+    assert samplers is pytorch_metric_learning.samplers
+    with pytest.raises(ImportError):
+        from fastmine.compat.pml import minors  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("loss", "miner", "euclidean", "squared"),
+    [
+        ({}, None, 1.561111, 3.75),
+        ({"reducer": reducers.MeanReducer()}, None, 1.170833, 2.34375),
+        ({"swap": True}, None, 2.23, 5.261),
+        ({"smooth_loss": True}, None, 1.420146, 2.498865),
+        ({}, ("TripletMarginMiner", 1, "hard"), 2.083333, 4.641667),
+        ({}, ("TripletMarginMiner", 1, "semihard"), 0.516667, 0.183333),
+        ({}, ("BatchHardMiner",), 1.816667, 3.77),
+        ({}, ("BatchEasyHardMiner",), 0.625, 0.183333),
+    ],
+)
+def test_known_values(loss, miner, euclidean, squared):
+    for power, expected in ((1, euclidean), (2, squared)):
+        mining = miner and getattr(miners, miner[0])(*miner[1:], distance=raw(power=power))
+        criterion = losses.TripletMarginLoss(1, distance=raw(power=power), **loss)
+        value = criterion(LINE, LINE_LABELS, mining and mining(LINE, LINE_LABELS))
+        assert value.item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "miner", "count"),
+    [
+        ("TripletMarginLoss", "BatchHardMiner", "num_triplets"),
+        ("TripletMarginLoss", "TripletMarginMiner", "num_triplets"),
+        ("ContrastiveLoss", "PairMarginMiner", "num_neg_pairs"),
+    ],
+)
+def test_the_usual_step_and_its_counts_list_nothing(never_listed, loss, miner, count):
+    theirs = getattr(their_miners, miner)()
+    theirs(ROWS, LABELS)
+    criterion, mining = getattr(losses, loss)(), getattr(miners, miner)()
+    assert criterion.last_path is None
+    criterion(ROWS, LABELS, mining(ROWS.clone(), LABELS))
+    assert criterion.last_path == (True, "every option has a kernel")
+    assert getattr(mining, count) == getattr(theirs, count) > 0
+    mining(ROWS, LABELS)
+    assert getattr(mining, count) == getattr(theirs, count)
+
+    for memory_miner in (None, mining):
+        memory = losses.CrossBatchMemory(criterion, 4, 30, memory_miner)
+        assert memory(ROWS, LABELS) > 0
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        tuple,
+        list,
+        torch.cat,
+        lambda mined: torch.stack(tensors=mined),
+        lambda mined: mined[1:],
+        lambda mined: mined[-1],
+        lambda mined: [*reversed(mined)],
+        lambda mined: (LABELS,) + mined + mined,  # noqa: RUF005
+        lambda mined: pickle.loads(pickle.dumps(mined)),
+        copy.deepcopy,
+        lambda mined: len(repr(mined)),
+        lambda mined: isinstance(mined, tuple) and len(mined),
+        lambda mined: common_functions.shift_indices_tuple(mined, 5),
+    ],
+)
+def test_a_result_behaves_as_the_tuple(use):
+    found, expected = (m.TripletMarginMiner()(ROWS, LABELS) for m in (miners, their_miners))
+    torch.testing.assert_close(use(found), use(expected))
+
+
+def test_a_result_is_that_of_the_moment_of_mining():
+    rows, labels = ROWS.clone(), LABELS.clone()
+    found, expected = (m.BatchHardMiner()(rows, labels) for m in (miners, their_miners))
+    rows.data.copy_(ROWS.flip(0))
+    labels.zero_()
+    criterion = losses.TripletMarginLoss()
+    value = criterion(rows, labels, found)
+    assert "other embeddings" in criterion.last_path.reason
+    torch.testing.assert_close(value, their_losses.TripletMarginLoss()(rows, labels, expected))
+
+
+def test_edits_to_a_result_are_used():
+    values = []
+    for loss, miner in ((losses, miners), (their_losses, their_miners)):
+        mined = miner.BatchHardMiner()(ROWS, LABELS)
+        mined[2].copy_(mined[2].roll(1))
+        values.append(loss.TripletMarginLoss()(ROWS, LABELS, mined))
+    torch.testing.assert_close(*values)
+
+
+@pytest.mark.parametrize("name", ["ArcFaceLoss", "NTXentLoss", "MarginLoss", "TripletMarginLoss"])
+@pytest.mark.parametrize("miner", ["BatchHardMiner", "PairMarginMiner"])
+def test_the_original_losses_take_our_results(name, miner):
+    loss = getattr(their_losses, name)(*((3, 4) if name == "ArcFaceLoss" else ()))
+    ours, theirs = (getattr(library, miner)() for library in (miners, their_miners))
+    steps = (lambda x, m=m: loss(x, LABELS, m(x, LABELS)) for m in (ours, theirs))
+    assert_same(*steps, ROWS)
+
+
+def test_multiple_losses_stays_fused(never_listed):
+    def combined(loss, miner):
+        parts = [loss.TripletMarginLoss(), loss.ContrastiveLoss()]
+        multiple = loss.MultipleLosses(parts, [miner.BatchHardMiner(), None], [1, 0.5])
+        return lambda rows: multiple(rows, LABELS)
+
+    assert_same(combined(losses, miners), combined(their_losses, their_miners), ROWS)
+
+
+@pytest.mark.parametrize("name", ["TripletMarginLoss", "ContrastiveLoss"])
+def test_the_original_wrappers_take_our_losses(name):
+    def wrapped(library):
+        memory = their_losses.CrossBatchMemory(getattr(library, name)(), 4, 30)
+        views = their_losses.SelfSupervisedLoss(getattr(library, name)())
+        return lambda x: memory(x[:9], LABELS[:9]) + memory(x, LABELS) + views(x[:9], x[9:])
+
+    assert_same(wrapped(losses), wrapped(their_losses), ROWS)
+
+
+def _one_rank(rank, store):
+    torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    rows, labels = ROWS.chunk(2)[rank], LABELS.chunk(2)[rank]
+
+    def wrapped(loss, miner, efficient):
+        loss = their_distributed.DistributedLossWrapper(loss, efficient)
+        miner = miner and their_distributed.DistributedMinerWrapper(miner, efficient)
+        return lambda x: loss(x, labels, miner and miner(x, labels))
+
+    def setups(loss, miner):
+        for efficient in (False, True):
+            yield loss.TripletMarginLoss(), None, efficient
+            yield loss.TripletMarginLoss(), miner.BatchHardMiner(), efficient
+            yield loss.ContrastiveLoss(), miner.PairMarginMiner(), efficient
+        yield loss.CrossBatchMemory(loss.ContrastiveLoss(), 4, 30), None, False
+
+    for ours, theirs in zip(
+        setups(losses, miners), setups(their_losses, their_miners), strict=True
+    ):
+        assert_same(wrapped(*ours), wrapped(*theirs), rows)
+        assert ours[0].last_path.fused
+        assert ours[2] or "listed" not in ours[0].last_path.reason
+    torch.distributed.destroy_process_group()
+
+
+def test_distributed_wrappers_match_on_two_ranks(two_ranks):
+    two_ranks(_one_rank)
+
+
+def test_two_calls_of_a_memory_can_share_a_backward_pass():
+    def twice(library):
+        memory = library.CrossBatchMemory(library.ContrastiveLoss(), 4, 12)
+        return lambda x: memory(x[:9], LABELS[:9]) + memory(x[9:], LABELS[9:])
+
+    assert_same(twice(losses), twice(their_losses), ROWS)
+
+
+@pytest.mark.parametrize("miner", [None, "TripletMarginMiner", "MultiSimilarityMiner"])
+def test_memory_serves_losses_without_kernels(miner):
+    ours, theirs = (
+        loss.CrossBatchMemory(loss.NTXentLoss(), 4, 30, miner and getattr(mining, miner)())
+        for loss, mining in ((losses, miners), (their_losses, their_miners))
+    )
+    for rows in (ROWS, ROWS + 1):
+        assert_same(lambda x: ours(x, LABELS), lambda x: theirs(x, LABELS), rows)
+    assert not ours.last_path.fused
+
+
+def test_what_a_subclass_redefines_is_used():
+    def squared(library):
+        class Squared(library.ContrastiveLoss):
+            def pos_calc(self, distances, margin):
+                return distances**2
+
+        return Squared()
+
+    ours, theirs = squared(losses), squared(their_losses)
+    assert_same(lambda x: ours(x, LABELS), lambda x: theirs(x, LABELS), ROWS)
+    assert ours.last_path == (False, "Squared redefines pos_calc")
+
+
+def test_a_learned_margin_gets_its_gradient():
+    def with_margin(library):
+        return lambda x, margin: library.TripletMarginLoss(margin)(x, LABELS)
+
+    assert_same(with_margin(losses), with_margin(their_losses), ROWS, torch.tensor(0.3))
+
+
+def test_options_set_between_steps_are_used():
+    ours, theirs = losses.TripletMarginLoss(), their_losses.TripletMarginLoss()
+    for loss in (ours, theirs):
+        loss(ROWS, LABELS)
+        loss.margin, loss.distance.power = 0.7, 2
+    assert_same(lambda x: ours(x, LABELS), lambda x: theirs(x, LABELS), ROWS)
+
+
+def test_unreduced_terms_match():
+    ours, theirs = (
+        library.TripletMarginLoss(reducer=reducers.DoNothingReducer())(ROWS, LABELS)["loss"]
+        for library in (losses, their_losses)
+    )
+    assert ours.pop("reduction_type") == theirs.pop("reduction_type")
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_float_labels_are_compared_exactly():
+    labels = torch.tensor([0.0, -0.0, 0.25, 0.25, 0.5, 0.5])
+    value = losses.TripletMarginLoss(1, distance=raw())(LINE, labels)
+    assert value.item() == pytest.approx(1.561111)
+
+
+def test_used_objects_can_be_saved():
+    miner = miners.TripletMarginMiner()
+    memory = losses.CrossBatchMemory(losses.TripletMarginLoss(), 4, 30, miner)
+    memory(ROWS.clone().requires_grad_(), LABELS)
+    for restored in (copy.deepcopy(memory), pickle.loads(pickle.dumps(memory))):
+        assert restored.miner.num_triplets == miner.num_triplets > 0
+
+
+def test_a_compiled_step_matches_and_stays_fused():
+    loss, miner = losses.TripletMarginLoss(), miners.TripletMarginMiner()
+    classifier = losses.ArcFaceLoss(3, 4)
+    memory = losses.CrossBatchMemory(losses.ContrastiveLoss(), 4, len(ROWS))
+
+    def step(rows):
+        value = loss(rows * 2, LABELS, miner(rows * 2, LABELS)) + memory(rows, LABELS)
+        anchors, _, _ = mined = miner(rows, LABELS)
+        return value + classifier(rows, LABELS, mined) + len(anchors)
+
+    assert_same(step, torch.compile(step, backend="eager"), ROWS)
+    assert loss.last_path == (True, "every option has a kernel")
+
+
+def test_bad_calls_raise_what_the_original_raises():
+    loss = losses.TripletMarginLoss()
+    with pytest.raises(ValueError, match="Number of embeddings must equal"):
+        loss(ROWS, LABELS[1:])
+    with pytest.raises(ValueError, match="cannot both be None"):
+        loss(ROWS)
+    with pytest.raises(ValueError, match="must be a 2D tensor"):
+        loss(ROWS[:, None], LABELS)
+    with pytest.raises(IndexError):
+        loss(ROWS, None, tuple(torch.tensor([[0], [1], [18]])))
+
+
+# The deliberate differences.
+
+
+@either_path
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("mined", [False, True])
+@pytest.mark.parametrize("name", ["TripletMarginLoss", "ContrastiveLoss"])
+@pytest.mark.filterwarnings("ignore:no triplets were mined")
+def test_a_non_finite_row_gives_a_nan_loss(name, mined, bad, p):
+    rows = LINE.clone()
+    rows[-1] = bad
+    indices = miners.TripletMarginMiner(distance=raw(p=p))(rows, LINE_LABELS) if mined else None
+    assert getattr(losses, name)(distance=raw(p=p))(rows, LINE_LABELS, indices).isnan()
+
+
+def test_a_misspelt_type_of_triplets_is_refused():
+    with pytest.raises(ValueError, match=r"'semi-hard'; choose from .*'semihard'"):
+        miners.TripletMarginMiner(type_of_triplets="semi-hard")
+
+
+@either_path
+def test_one_pair_on_each_side_counts(p):
+    rows, pairs = torch.tensor([[0.0], [2.0], [0.5]]), tuple(torch.tensor([[0], [1], [0], [2]]))
+    assert losses.ContrastiveLoss(distance=raw(p=p))(rows, None, pairs) == 2.5
+
+
+@either_path
+def test_swap_measures_among_the_references(p):
+    memory = losses.CrossBatchMemory(losses.TripletMarginLoss(1, True, distance=raw(p=p)), 1, 12)
+    memory(LINE, LINE_LABELS)
+    line, labels = LINE[:, 0].tolist() * 2, LINE_LABELS.tolist() * 2
+    costs = [
+        1 + abs(line[a] - line[q]) - min(abs(line[a] - line[n]), abs(line[q] - line[n]))
+        for a in range(6, 12)
+        for q in range(12)
+        for n in range(12)
+        if a != q and labels[a] == labels[q] != labels[n]
+    ]
+    active = [cost for cost in costs if cost > 0]
+    assert memory(LINE, LINE_LABELS).item() == pytest.approx(sum(active) / len(active))
+
+
+def test_memory_leaves_out_the_own_copy_before_mining():
+    miner = miners.BatchEasyHardMiner(distance=raw())
+    memory = losses.CrossBatchMemory(losses.TripletMarginLoss(1, distance=raw()), 1, 12, miner)
+    assert memory(LINE, LINE_LABELS).item() == pytest.approx(0.625)
+
+
+def test_a_zero_row_gets_no_gradient_where_the_original_explodes():
+    rows = ROWS.clone()
+    rows[0] = 0
+    ours, theirs = (
+        value_and_gradients(lambda x, library=library: library.ContrastiveLoss()(x, LABELS), rows)
+        for library in (losses, their_losses)
+    )
+    assert not ours[1][0].any() and theirs[1][0].abs().max() > 1e9
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_gives_the_float32_loss_of_the_same_rows(dtype):
+    rows = ROWS.to(dtype)
+    expected = their_losses.TripletMarginLoss()(rows.float(), LABELS)
+    torch.testing.assert_close(losses.TripletMarginLoss()(rows, LABELS), expected)
