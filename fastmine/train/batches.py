@@ -1,0 +1,51 @@
+"""What each step trains on. It depends on the seed and the step's number alone."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from fastmine.sampler import IdentitySampler
+from fastmine.train.augment import draw_warps
+from fastmine.train.dataset import LabelledImages
+from fastmine.train.ranks import Ranks
+from fastmine.train.recipe import Recipe
+
+
+class Batch(NamedTuple):
+    """One rank's share of a step."""
+
+    pixels: Tensor
+    labels: Tensor
+    warps: Tensor | None
+    listed: bool  # whether the rows are triplets mined offline, one after another
+
+
+class Batches(Dataset[Batch]):
+    def __init__(self, data: LabelledImages, recipe: Recipe, ranks: Ranks) -> None:
+        self.data, self.recipe, self.ranks = data, recipe, ranks
+        self.sampler = IdentitySampler(
+            data.labels, recipe.batch_size, recipe.per_identity, seed=recipe.seed
+        )
+        self.size = len(self.sampler.batch(0))
+        self.offline: np.ndarray | None = None  # (offline_every, triplets a step, 3) rows
+
+    def __getitem__(self, step: int) -> Batch:
+        recipe, random = self.recipe, np.random.default_rng([self.recipe.seed, step, 1])
+        if self.offline is not None:
+            groups = self.offline[step % recipe.offline_every]
+        else:
+            groups = self.sampler.batch(step)[:, None]
+            if recipe.batch_norm:
+                # Statistics are taken per chunk and per rank, which must not be one identity each.
+                groups = random.permutation(groups)
+        places = self.ranks.share(np.arange(groups.size).reshape(groups.shape)).reshape(-1)
+        rows = groups.reshape(-1)[places]
+        warps = None
+        if recipe.augment or recipe.flip:
+            warps = draw_warps(groups.size, random, warp=recipe.augment, flip=recipe.flip)[places]
+        pixels = self.data.pixels(rows, recipe.framing)
+        labels = torch.from_numpy(self.data.labels[rows])
+        return Batch(pixels, labels, warps, self.offline is not None)

@@ -1,0 +1,134 @@
+"""Labelled images, in memory or read from disk as they are needed."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from fastmine.sampler import IdentitySampler
+from fastmine.train.images import Framing
+from fastmine.train.text import listed
+
+log = logging.getLogger(__name__)
+
+CACHE_BYTES = 512 * 2**20
+ENOUGH_IDENTITIES = 20
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    """Row i is the file or (H, W, C) array `images[i]`, of `identities[i]`, called `names[i]`."""
+
+    images: np.ndarray
+    identities: np.ndarray
+    names: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, rows: np.ndarray) -> "LabelledImages":
+        return LabelledImages(self.images[rows], self.identities[rows], self.names[rows])
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The identities, numbered from 0."""
+        return np.unique(self.identities, return_inverse=True)[1].astype(np.int64)
+
+    def pixels(self, rows: np.ndarray, framing: Framing) -> Tensor:
+        """uint8 (rows, channels, size, size), stored channels last, as convolutions like it."""
+        if self.images.shape[1:] == framing.shape:
+            batch = self.images[rows]
+        else:
+            batch = np.empty((len(rows), *framing.shape), np.uint8)
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                for place, image in enumerate(pool.map(framing, self.images[rows])):
+                    batch[place] = image
+        return torch.from_numpy(batch).permute(0, 3, 1, 2)
+
+    def chunks(self, size: int, framing: Framing) -> Iterator[Tensor]:
+        for start in range(0, len(self), size):
+            yield self.pixels(np.arange(start, min(start + size, len(self))), framing)
+
+    def checked(self, framing: Framing, *, skip_broken: bool = False) -> "LabelledImages":
+        """Decodes every image once, to name all broken ones now. Small data stays decoded."""
+        fits = len(self) * math.prod(framing.shape) <= CACHE_BYTES
+        if self.images.shape[1:] == framing.shape or (self.images.ndim > 1 and not fits):
+            return self
+        cache = np.empty((len(self) if fits else 0, *framing.shape), np.uint8)
+        broken: dict[int, str] = {}
+
+        def check(rows: range) -> int:
+            for row in rows:
+                try:
+                    image = framing(self.images[row])
+                except ValueError as error:
+                    broken[row] = str(error)
+                else:
+                    cache[row : row + 1] = image
+            return len(rows)
+
+        shares = [range(len(self))[start : start + 256] for start in range(0, len(self), 256)]
+        bar = tqdm(total=len(self), desc="Checking images", delay=1, leave=False, disable=None)
+        with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for done in pool.map(check, shares):
+                bar.update(done)
+        whole = replace(self, images=cache) if fits else self
+        if not broken:
+            return whole
+        problems = listed([broken[row] for row in sorted(broken)])
+        summary = f"{len(broken)} of {len(self)} images cannot be read:{problems}"
+        if not skip_broken or len(broken) == len(self):
+            raise ValueError(f"{summary}\nRepair or remove them, or pass --skip-broken.")
+        log.warning(f"{summary}\nGoing on without them.")
+        return whole[np.delete(np.arange(len(self)), list(broken))]
+
+    def fingerprint(self) -> str:
+        """Changes with the names and labels, and with the pixels of data held in memory."""
+        digest = hashlib.sha256(ascii(self.names.tolist()).encode())
+        digest.update(self.labels.tobytes())
+        if self.images.ndim > 1:
+            digest.update(np.ascontiguousarray(self.images).data)
+        return digest.hexdigest()
+
+    def at_most(self, count: int) -> "LabelledImages":
+        """A fixed sample that keeps several images of each identity in it."""
+        if len(self) <= count:
+            return self
+        each = min(max(20, count // (self.labels.max() + 1)), count // 2)
+        return self[np.sort(IdentitySampler(self.labels, count, each, random_negatives=0).batch(0))]
+
+
+def can_form_triplets(labels: np.ndarray) -> bool:
+    return 2 <= len(np.unique(labels)) < len(labels)
+
+
+def hold_out(labels: np.ndarray, identities: int | None, seed: int) -> tuple[np.ndarray, str]:
+    """Which rows validate, and what was held out: "identities", "images" or "nothing"."""
+    random = np.random.default_rng(seed)
+    counts = np.bincount(labels)
+    paired = np.flatnonzero(counts > 1)
+    if identities is None and len(paired) >= ENOUGH_IDENTITIES:
+        identities = min(max(len(paired) // 10, 4), 500)
+    if identities:
+        if not 2 <= identities <= len(paired) - 2:
+            raise ValueError(
+                f"--holdout is {identities}, but validation and training each need 2 of the "
+                f"{len(paired)} identities that have two images or more"
+            )
+        return np.isin(labels, random.choice(paired, identities, replace=False)), "identities"
+    held = np.zeros(len(labels), bool)
+    if identities is None:
+        for label in np.flatnonzero(counts >= 4):
+            take = min(max(counts[label] // 5, 2), 500)
+            held[random.choice(np.flatnonzero(labels == label), take, replace=False)] = True
+    if can_form_triplets(labels[held]):
+        return held, "images"
+    return np.zeros_like(held), "nothing"

@@ -1,0 +1,99 @@
+"""A CSV file of image paths and labels."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+from fastmine.train.images import has_image_suffix
+from fastmine.train.text import composed, listed, read_text
+
+LABEL_HEADINGS = ("label", "identity", "person", "class", "subject")
+PATH_HEADINGS = ("path", "filepath", "imagepath", "file", "filename", "image")
+
+Row = tuple[int, list[str]]
+
+
+def read_manifest(path: Path, *, need_labels: bool = True) -> dict[Path, str]:
+    """Each image's label. Paths count from the CSV file's folder."""
+    above, rows = _table(path)
+    heading = [re.sub(r"[\W_]", "", cell.lower()) for cell in above[-1][1]] if above else []
+    images = [column for column, cell in enumerate(rows[0][1]) if has_image_suffix(cell)]
+    path_column = (_headed(heading, PATH_HEADINGS, images) or images)[0]
+    others = sorted({i for _, row in rows for i, cell in enumerate(row) if cell} - {path_column})
+    candidates = _headed(heading, LABEL_HEADINGS, others) or others
+    if need_labels and len(candidates) != 1:
+        raise ValueError(
+            f"{path} has {len(candidates)} columns that could hold the labels; "
+            "it needs one, headed 'label'"
+        )
+    label_column = candidates[0] if len(candidates) == 1 else -1
+
+    labels: dict[Path, str] = {}
+    spellings: dict[str, str] = {}
+    problems = []
+    for line, row in rows:
+        cells = dict(enumerate(row))
+        name, label = cells.get(path_column, ""), composed(cells.get(label_column, ""))
+        if above and row == above[-1][1]:
+            continue
+        if not has_image_suffix(name):
+            problems.append(f"line {line}: {name!r} is not the name of an image file")
+        elif need_labels and not label:
+            problems.append(f"line {line}: {name} has no label")
+        elif heading and any(row[len(heading) :]):
+            problems.append(f"line {line}: more cells than headings; quote the cell that was split")
+        elif (first := labels.setdefault(_locate(path.parent, name), label)) != label:
+            problems.append(f"line {line}: {name} is labelled both {first!r} and {label!r}")
+        elif (first := spellings.setdefault(_loosely(label), label)) != label:
+            problems.append(
+                f"line {line}: is {label!r} the same as {first!r}? Spell them alike, or rename one"
+            )
+    if problems:
+        raise ValueError(f"{path} cannot be used:{listed(problems)}")
+    return labels
+
+
+def _table(path: Path) -> tuple[list[Row], list[Row]]:
+    """The rows above the first that names an image (titles, headings), and those from it on."""
+    text = read_text(path)
+    readings = []
+    for separator in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        except csv.Error as error:
+            raise ValueError(f"{path}, line {reader.line_num}: {error}") from error
+        rows = [(line, row) for line, row in rows if any(row) and not _is_comment(row)]
+        naming = [i for i, (_, row) in enumerate(rows) if any(map(has_image_suffix, row))]
+        if naming:
+            split = sum(len(row) > 1 for _, row in rows)
+            readings.append((len(naming) + split, rows[: naming[0]], rows[naming[0] :]))
+    if not readings:
+        raise ValueError(
+            f"{path} names no image files; it needs UTF-8 rows such as 'faces/ada/1.jpg,ada'"
+        )
+    _, above, rows = max(readings, key=lambda reading: reading[0])
+    return [row for row in above if len(row[1]) >= len(rows[0][1]) or len(row[1]) > 1], rows
+
+
+def _is_comment(row: list[str]) -> bool:
+    return row[0].startswith("#") and not any(map(has_image_suffix, row))
+
+
+def _headed(heading: list[str], names: tuple[str, ...], columns: list[int]) -> list[int]:
+    """Of `columns`, those under the first of `names` that heads any."""
+    for name in names:
+        if found := [i for i in columns if heading[i : i + 1] in ([name], [f"{name}s"])]:
+            return found
+    return []
+
+
+def _locate(folder: Path, name: str) -> Path:
+    return folder / name.replace("\\", "/")
+
+
+def _loosely(label: str) -> str:
+    """Equal for labels that may be one identity typed two ways. 'a' and 'A' are two letters."""
+    label = " ".join(re.sub(r"^(\d+)\.0+$", r"\1", label).split())
+    return label.casefold() if len(label) > 1 else label

@@ -1,0 +1,112 @@
+"""Pairs of images to verify: from a file in LFW's format, or drawn from the labels."""
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from fastmine.train.dataset import LabelledImages
+from fastmine.train.text import composed, listed, read_text
+
+FOLDS = 10
+
+
+class Pairs(NamedTuple):
+    """Pair i is the two rows `rows[i]`, in fold `folds[i]`; `same[i]` if of one identity."""
+
+    rows: np.ndarray
+    same: np.ndarray
+    folds: np.ndarray
+
+
+class ListedPair(NamedTuple):
+    """Each side is an identity and the number at the end of its image's file name."""
+
+    first: tuple[str, int]
+    second: tuple[str, int]
+    fold: int
+
+
+def read_pairs(path: Path) -> list[ListedPair]:
+    """Lines of "name i j" and "name i other j", under "folds count" or just "count".
+
+    `count` is of each kind in each fold. A file without folds is dealt into ten.
+    """
+    counts: list[int] = []
+    sides = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        cells = _cells(line)
+        numeric = [cell.isdecimal() for cell in cells]
+        if len(cells) == 3 and all(numeric[1:]):
+            sides.append(((cells[0], int(cells[1])), (cells[0], int(cells[2]))))
+        elif len(cells) == 4 and all(numeric[1::2]):
+            sides.append(((cells[0], int(cells[1])), (cells[2], int(cells[3]))))
+        elif not sides and len(cells) in (1, 2) and all(numeric):
+            counts = [int(cell) for cell in cells]
+        elif cells and (sides or counts) and not line.startswith("#"):
+            raise ValueError(
+                f"{path}, line {number}: {line!r} is neither 'name 1 2' nor 'name 1 other 2'"
+            )
+    if not counts:
+        raise ValueError(f"{path} must be UTF-8 and start with its counts, such as '10 300'")
+    folds, each = [1, *counts][-2:]
+    same = sum(first[0] == second[0] for first, second in sides)
+    if not same or (same, len(sides) - same) != (folds * each,) * 2:
+        raise ValueError(
+            f"{path} announces {folds * each} pairs of each kind, but has {same} of one "
+            f"identity and {len(sides) - same} of two"
+        )
+    return [
+        ListedPair(*pair, i // (2 * each) if folds > 1 else i % FOLDS)
+        for i, pair in enumerate(sides)
+    ]
+
+
+def _cells(line: str) -> list[str]:
+    """Spaces separate only where nothing else does, so that names may hold them."""
+    separator = next((mark for mark in "\t;,|" if mark in line), None)
+    cells = (composed(cell.strip().strip('"')) for cell in line.split(separator))
+    return [cell for cell in cells if cell]
+
+
+def locate_pairs(pairs: list[ListedPair], data: LabelledImages) -> Pairs:
+    """Finds ("Ada", 4) as Ada/Ada_0004.jpg, Ada/4.png or the like."""
+    found: dict[tuple[str, int], list[int]] = {}
+    for row, (identity, name) in enumerate(zip(data.identities, data.names, strict=True)):
+        if digits := re.search(r"\d+$", PurePosixPath(name).stem):
+            found.setdefault((str(identity), int(digits[0])), []).append(row)
+    problems = [
+        f"{side[0]} {side[1]}: {' or '.join(data.names[found.get(side, [])]) or 'no such image'}"
+        for side in sorted({side for pair in pairs for side in (pair.first, pair.second)})
+        if len(found.get(side, [])) != 1
+    ]
+    if problems:
+        raise ValueError(
+            f"{len(problems)} images of the pairs are missing or ambiguous"
+            f"{', among them' if problems[20:] else ''}:{listed(problems[:20])}"
+        )
+    rows = np.array([found[pair.first] + found[pair.second] for pair in pairs])
+    same = np.array([pair.first[0] == pair.second[0] for pair in pairs])
+    return Pairs(rows, same, np.array([pair.fold for pair in pairs]))
+
+
+def draw_pairs(labels: np.ndarray, each: int = 3000) -> Pairs:
+    """Up to `each` distinct pairs of one identity and as many of two. Always the same ones."""
+    random = np.random.default_rng(0)
+    order = np.argsort(labels, kind="stable")
+    starts = np.searchsorted(labels[order], labels)
+    sizes = np.searchsorted(labels[order], labels, side="right") - starts
+
+    def distinct(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        rows = np.sort(np.stack([first, second], 1)[first != second], axis=1)
+        return random.permutation(np.unique(rows, axis=0))[:each]
+
+    anchors = random.choice(np.flatnonzero(sizes > 1), 5 * each)
+    same = distinct(anchors, order[starts[anchors] + random.integers(sizes[anchors])])
+    anchors = random.integers(len(labels), size=5 * each)
+    beyond = (starts + sizes)[anchors] + random.integers(len(labels) - sizes[anchors])
+    different = distinct(anchors, order[beyond % len(labels)])
+    count = min(len(same), len(different))
+    place = np.arange(2 * count)
+    return Pairs(np.concatenate([same[:count], different[:count]]), place < count, place % FOLDS)

@@ -1,0 +1,126 @@
+"""Finds the images and labels in whatever the user gave as DATA."""
+
+import logging
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fastmine.train.dataset import LabelledImages
+from fastmine.train.idx import find_idx, read_mnist
+from fastmine.train.images import as_bytes, has_image_suffix
+from fastmine.train.manifest import read_manifest
+from fastmine.train.text import composed
+
+log = logging.getLogger(__name__)
+
+
+def read_data(path: Path, split: str = "train", *, need_labels: bool = True) -> LabelledImages:
+    """An image folder, a CSV file, an .npz or a folder of idx files; the last two have splits."""
+    if split not in ("train", "test"):
+        raise ValueError(f"split is {split!r} but must be 'train' or 'test'")
+    if not path.exists():
+        raise ValueError(f"{path} does not exist")
+    if path.is_dir():
+        if find_idx(path, "train", "images") or find_idx(path, "test", "images"):
+            return _from_arrays(*read_mnist(path, split), path)
+        return _from_files(_read_folder(path, need_labels), path)
+    if path.suffix.lower() == ".npz":
+        return _read_npz(path, split, need_labels)
+    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return _from_files(read_manifest(path, need_labels=need_labels), path.parent)
+    raise ValueError(
+        f"{path} is not a folder of images, a .csv, an .npz or the folder of MNIST's idx files"
+    )
+
+
+def read_digits() -> LabelledImages:
+    """The 1,797 handwritten digits, 8×8, that come with scikit-learn."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    return _from_arrays(digits.images / 16, digits.target, "scikit-learn's digits")
+
+
+def _images_under(folder: Path) -> Iterator[Path]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: composed(entry.name)):
+        if entry.name.startswith(".") or entry.name == "@eaDir":  # a NAS's thumbnails
+            continue
+        path = Path(entry.path)
+        if not entry.is_dir():
+            if has_image_suffix(entry.name):
+                yield path
+        elif not entry.is_symlink() or not _leads_back(path):
+            yield from _images_under(path)
+
+
+def _leads_back(link: Path) -> bool:
+    return any(parent.resolve().is_relative_to(link.resolve()) for parent in link.parents)
+
+
+def _read_folder(root: Path, need_labels: bool) -> dict[Path, str]:
+    parts = {path: path.relative_to(root).parts for path in _images_under(root)}
+    if not parts:
+        raise ValueError(f"{root} holds no images")
+    labels = {path: composed(part[0]) if part[1:] else "" for path, part in parts.items()}
+    if not need_labels:
+        return labels
+    if not any(len(part) == 2 for part in parts.values()):
+        raise ValueError(
+            f"{root} must hold one subfolder an identity, such as {root / 'ada' / '1.jpg'}, but "
+            f"its images lie like {next(iter(parts))}. Give the folder that does, or a CSV file"
+        )
+    if loose := [path for path, label in labels.items() if not label]:
+        log.warning(f"Left out {len(loose)} images in no identity's folder, such as {loose[0]}.")
+    return {path: label for path, label in labels.items() if label}
+
+
+def _from_files(labels: dict[Path, str], root: Path) -> LabelledImages:
+    names = [(p.relative_to(root) if p.is_relative_to(root) else p).as_posix() for p in labels]
+    files = np.array([str(path) for path in labels], dtype=object)
+    return LabelledImages(files, np.array(list(labels.values())), np.array(names, dtype=object))
+
+
+def _read_npz(path: Path, split: str, need_labels: bool) -> LabelledImages:
+    keys = [
+        (f"{split}_images", f"{split}_labels"),
+        (f"x_{split}", f"y_{split}"),
+        ("images", "labels"),
+        ("x", "y"),
+    ]
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            names = {name.lower(): name for name in archive.files}
+            pair = next((pair for pair in keys if pair[0] in names), ())
+            arrays = [archive[names[key]] for key in pair if key in names]
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"{path} is not an .npz of plain arrays: {error}") from error
+    if len(arrays) < 1 + need_labels:
+        raise ValueError(
+            f"{path} holds {', '.join(names.values()) or 'nothing'}, but needs "
+            + ", or ".join(" and ".join(pair) for pair in keys)
+        )
+    labels = arrays[1] if len(arrays) == 2 else np.full(arrays[0].shape[:1], "")
+    return _from_arrays(arrays[0], labels, path)
+
+
+def _from_arrays(images: np.ndarray, labels: np.ndarray, source: object) -> LabelledImages:
+    shape = images.shape
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim == 4 and shape[3] > 4:
+        images = images.transpose(0, 2, 3, 1)
+    if images.ndim != 4 or images.shape[3] > 4 or not images.size:
+        raise ValueError(
+            f"{source} has images of shape {shape}, but they must be (N, H, W), (N, H, W, C) or "
+            "(N, C, H, W), with up to 4 channels and at least one image"
+        )
+    if labels.shape not in ((len(images),), (len(images), 1)):
+        raise ValueError(f"{source} has {len(images)} images but labels of shape {labels.shape}")
+    if labels.dtype.kind == "f" and not (labels == labels.round()).all():
+        raise ValueError(f"{source} has labels that are neither whole numbers nor text")
+    names = np.array([f"#{row}" for row in range(len(images))], dtype=object)
+    return LabelledImages(as_bytes(images, source), labels.reshape(-1), names)
