@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastmine.models.layers import (
     L2Pool,
+    Stack,
     UnitLength,
     conv_relu,
     halving_pool,
@@ -70,7 +71,7 @@ class Inception(nn.ModuleList):
         return torch.cat([branch(x) for branch in self], dim=1)
 
 
-class NN2(nn.Sequential):
+class NN2(Stack):
     """The Inception network: 224×224 input, 7,456,304 parameters. Other sizes work too."""
 
     image_size = 224

@@ -1,5 +1,7 @@
 """The layers that the networks share."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,6 +16,27 @@ class L2Pool(nn.Module):
         energy = F.avg_pool2d(wide * wide, 3, stride=1, padding=1, divisor_override=1)
         # The root's slope is infinite at 0; the clamp passes no gradient there.
         return energy.clamp_min(torch.finfo(energy.dtype).tiny).sqrt().to(x.dtype)
+
+
+class ResponseNorm(nn.Module):
+    """x / (1 + 10⁻⁴ · mean of x² over five channels)^¾, which is `nn.LocalResponseNorm(5)`.
+
+    That module pools and takes a general power, and on a CPU costs as much as the rest of NN2.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, channel = x.movedim(1, -1), torch.arange(x.shape[1], device=x.device)
+        window = ((channel[:, None] - channel).abs() <= 2).to(x.dtype)
+        small = x * (1e-4 / 5) ** 0.5
+        root = F.linear(small * small, window, window.new_ones(len(window))).rsqrt()
+        return (x * root * root.sqrt()).movedim(-1, 1)
+
+
+class Stack(nn.Sequential):
+    """A network whose constructor takes options, not layers. It can still be sliced."""
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return nn.Sequential(*self)[index]
 
 
 class Maxout(nn.Module):
@@ -63,7 +86,7 @@ def halving_pool() -> nn.MaxPool2d:
 
 def response_norm(batch_norm: bool) -> nn.Module:
     """The paper's "norm". It gives no constants, so these are torch's; batch norm replaces it."""
-    return nn.Identity() if batch_norm else nn.LocalResponseNorm(5)
+    return nn.Identity() if batch_norm else ResponseNorm()
 
 
 def halved(size: int, times: int) -> int:

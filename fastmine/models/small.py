@@ -4,10 +4,10 @@ from itertools import pairwise
 
 from torch import nn
 
-from fastmine.models.layers import UnitLength, convolution, halved, linear
+from fastmine.models.layers import Stack, UnitLength, convolution, halved, linear
 
 
-class SiameseMLP(nn.Sequential):
+class SiameseMLP(Stack):
     """784-1024-1024-400 with ReLU between the layers. Takes images or flat rows."""
 
     def __init__(self, outputs: int = 400, *, inputs: int = 784) -> None:
@@ -21,7 +21,7 @@ class SiameseMLP(nn.Sequential):
         )
 
 
-class SmallCNN(nn.Sequential):
+class SmallCNN(Stack):
     """Three 3×3 convolutions, each with a 2×2 max pool, then a linear layer.
 
     `SmallCNN()` embeds 28×28 grey images as 128-d unit vectors.

@@ -7,6 +7,7 @@ from torch import nn
 
 from fastmine.models.layers import (
     Maxout,
+    Stack,
     UnitLength,
     conv_relu,
     halved,
@@ -16,7 +17,7 @@ from fastmine.models.layers import (
 )
 
 
-class NN1(nn.Sequential):
+class NN1(Stack):
     """Zeiler and Fergus's network with 1×1 convolutions: 220×220 input, 140,025,664 parameters."""
 
     def __init__(

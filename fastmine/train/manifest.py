@@ -17,8 +17,9 @@ Row = tuple[int, list[str]]
 def read_manifest(path: Path, *, need_labels: bool = True) -> dict[Path, str]:
     """Each image's label. Paths count from the CSV file's folder."""
     above, rows = _table(path)
-    heading = [re.sub(r"[\W_]", "", cell.lower()) for cell in above[-1][1]] if above else []
-    images = [column for column, cell in enumerate(rows[0][1]) if has_image_suffix(cell)]
+    heading = _headings(above)
+    named = ([i for i, cell in enumerate(row) if has_image_suffix(cell)] for _, row in rows)
+    images = next(filter(None, named))
     path_column = (_headed(heading, PATH_HEADINGS, images) or images)[0]
     others = sorted({i for _, row in rows for i, cell in enumerate(row) if cell} - {path_column})
     candidates = _headed(heading, LABEL_HEADINGS, others) or others
@@ -34,8 +35,9 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[Path, str]:
     problems = []
     for line, row in rows:
         cells = dict(enumerate(row))
-        name, label = cells.get(path_column, ""), composed(cells.get(label_column, ""))
-        if above and row == above[-1][1]:
+        name = cells.get(path_column, "")
+        label = " ".join(composed(cells.get(label_column, "")).split())
+        if row == above:
             continue
         if not has_image_suffix(name):
             problems.append(f"line {line}: {name!r} is not the name of an image file")
@@ -54,8 +56,8 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[Path, str]:
     return labels
 
 
-def _table(path: Path) -> tuple[list[Row], list[Row]]:
-    """The rows above the first that names an image (titles, headings), and those from it on."""
+def _table(path: Path) -> tuple[list[str], list[Row]]:
+    """The row of headings, if any, and the rows below it. Titles above it are dropped."""
     text = read_text(path)
     readings = []
     for separator in ",;\t|":
@@ -74,7 +76,17 @@ def _table(path: Path) -> tuple[list[Row], list[Row]]:
             f"{path} names no image files; it needs UTF-8 rows such as 'faces/ada/1.jpg,ada'"
         )
     _, above, rows = max(readings, key=lambda reading: reading[0])
-    return [row for row in above if len(row[1]) >= len(rows[0][1]) or len(row[1]) > 1], rows
+    for place, (_, row) in reversed(list(enumerate(above))):
+        if {*_headings(row)} & {*PATH_HEADINGS} and {*_headings(row)} & {*LABEL_HEADINGS}:
+            return row, above[place + 1 :] + rows
+    # Headings that are not known words still fill as many cells as a row of data.
+    wide = above and len(above[-1][1]) >= len(rows[0][1])
+    return above[-1][1] if wide else [], rows
+
+
+def _headings(row: list[str]) -> list[str]:
+    words = (re.sub(r"[\W_]", "", cell.lower()) for cell in row)
+    return [word if word == "class" else word.removesuffix("s") for word in words]
 
 
 def _is_comment(row: list[str]) -> bool:
@@ -84,7 +96,7 @@ def _is_comment(row: list[str]) -> bool:
 def _headed(heading: list[str], names: tuple[str, ...], columns: list[int]) -> list[int]:
     """Of `columns`, those under the first of `names` that heads any."""
     for name in names:
-        if found := [i for i in columns if heading[i : i + 1] in ([name], [f"{name}s"])]:
+        if found := [i for i in columns if heading[i : i + 1] == [name]]:
             return found
     return []
 
@@ -95,5 +107,5 @@ def _locate(folder: Path, name: str) -> Path:
 
 def _loosely(label: str) -> str:
     """Equal for labels that may be one identity typed two ways. 'a' and 'A' are two letters."""
-    label = " ".join(re.sub(r"^(\d+)\.0+$", r"\1", label).split())
+    label = re.sub(r"^(\d+)\.0+$", r"\1", label)
     return label.casefold() if len(label) > 1 else label

@@ -1,0 +1,239 @@
+import json
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from fastmine.train import from_bytes, load_run, storage
+from fastmine.train.augment import apply_warps, draw_warps
+from fastmine.train.ranks import Ranks
+from fastmine.train.recipe import make_recipe
+from fastmine.train.sources import read_data
+from fastmine.train.trainer import Trainer
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    weights = (storage.load_tensors(run, "model") for run in (first, second))
+    torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
+
+
+def test_demo_beats_raw_pixels_and_leaves_its_files(cli, tmp_path):
+    assert "scaled down" in cli("train", "--out", tmp_path, "--steps", 100)
+    figures = json.loads((tmp_path / "metrics.json").read_text())
+    assert figures["map_at_r"] >= 0.9 and figures["recall_at_1"] >= 0.97
+    assert 0.5 < figures["raw_pixels"]["map_at_r"] < 0.6
+    assert figures["collapse"] is None
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+    logged = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
+    assert [event.step for event in logged] == list(range(1, 101))
+
+
+def test_from_a_folder_to_a_verified_pair(cli, faces, tmp_path):
+    run, markup = tmp_path / "run", "<script>$\\x$"
+    (faces / "p3").rename(faces / markup)
+    cli("train", faces, "--out", run, "--steps", 15)
+    page = (run / "report.html").read_text()
+    assert "<script>" not in page and "&lt;script&gt;" in page
+
+    (tmp_path / "pairs.txt").write_text("2 1\np0 1 2\np0 1 p1 3\np7 5 6\np2 1 p4 1\n")
+    figures = json.loads(cli("evaluate", run, faces, "--pairs", tmp_path / "pairs.txt", "--json"))
+    assert (figures["pairs"], figures["images"], figures["recall_at_1"]) == (4, 48, 1)
+
+    one, same, other = faces / "p0/p0_0001.png", faces / "p0/p0_0002.png", faces / "p1/p1_0001.png"
+    assert cli("verify", run, one, same).startswith("same")
+    assert cli("verify", run, one, other).startswith("different")
+    assert "gone.png" in cli("verify", run, one, "gone.png", status=1)
+
+    out, expected = tmp_path / "e.npz", load_run(run).embed([one, same])
+    cli("embed", run, faces / "p0", "--out", out)
+    assert np.load(out)["names"][1] == "p0_0002.png"
+    torch.testing.assert_close(torch.from_numpy(np.load(out)["embeddings"][:2]), expected)
+    assert "--overwrite" in cli("embed", run, faces / "p0", "--out", out, status=1)
+    cli("embed", run, faces / "p0", "--out", out, "--bytes", "--overwrite")
+    assert np.load(out)["embeddings"].nbytes == 6 * 128
+    assert (from_bytes(np.load(out)["embeddings"][:2]) - expected).abs().max() < 0.003
+
+
+def test_a_collapse_is_put_into_words(cli, tmp_path):
+    np.savez(tmp_path / "d.npz", x=np.ones((12, 8, 8), np.uint8), y=np.arange(12) % 3)
+    run = tmp_path / "run"
+    printed = cli("train", tmp_path / "d.npz", "--out", run, "--steps", 2, "--mining", "hard")
+    assert "has collapsed" in printed and "Try --mining semihard" in printed
+    assert "has collapsed" in (run / "report.html").read_text()
+    assert "cannot tell images apart" in cli("verify", run, "a.png", "b.png", status=1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mining": "window"},
+        {"mining": "all", "soft": True},
+        {"mining": "hard", "optimizer": "adam"},
+        {"offline_every": 4, "offline_subset": 40},
+        {"keep": 0.5, "chunk_size": 16},
+        {"mixed_precision": True, "chunk_size": 16},
+        {"batch_norm": True, "augment": True, "flip": True},
+    ],
+    ids=str,
+)
+def test_every_option_learns(faces, options):
+    data = read_data(faces)
+    recipe = make_recipe(options | {"batch_size": 48, "per_identity": 6, "image_size": 8}, data)
+    trainer = Trainer(recipe, data.checked(recipe.framing), Ranks())
+    same = torch.from_numpy(data.labels[:, None] == data.labels)
+
+    def separation():
+        distances = torch.cdist(*[trainer.model.embed(trainer.data)] * 2) ** 2
+        return distances[~same].mean() - distances[same].mean()
+
+    before = separation()
+    for number, batch in enumerate(trainer.load(range(10))):
+        trainer.step(trainer.prepare(batch), number, 0)
+    assert separation() > before + 0.05
+
+
+def test_chunks_give_the_gradient_of_the_whole_batch(faces):
+    data, gradients = read_data(faces), []
+    for chunk_size in (7, 1000):
+        trainer = Trainer(make_recipe({"chunk_size": chunk_size}, data), data, Ranks())
+        trainer.step(trainer.batches[0], 0, 0)
+        gradients.append([p.grad for p in trainer.model.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+def test_defaults_for_faces_are_facenets(faces):
+    recipe = make_recipe({"model": "nn2"}, read_data(faces))
+    assert (recipe.image_size, recipe.batch_size, recipe.per_identity) == (224, 1800, 40)
+    assert (recipe.optimizer, recipe.mining, recipe.margin) == ("adagrad", "semihard", 0.2)
+    assert recipe.rate_at(0) == recipe.rate_at(0.6) == 0.05 > 10 * recipe.rate_at(0.99)
+
+
+def test_flip_alone_mirrors_or_leaves_each_image():
+    before = torch.randint(256, (20, 3, 5, 5), dtype=torch.uint8)
+    after = before.clone()
+    apply_warps(after, draw_warps(20, np.random.default_rng(0), warp=False, flip=True))
+    kept, mirrored = ((after == image).flatten(1).all(1) for image in (before, before.flip(3)))
+    assert (kept ^ mirrored).all() and kept.any() and mirrored.any()
+
+
+@pytest.mark.usefixtures("without_report")
+class TestRunFolder:
+    def test_killed_and_resumed_ends_with_the_same_weights(self, cli, faces, tmp_path):
+        run = tmp_path / "killed"
+        options = [faces, "--steps", 40, "--augment", "--batch-norm", "--optimizer", "adam"]
+        cli("train", *options, "--out", tmp_path / "whole")
+        # Saving at every step makes it likely that the kill lands in a write.
+        arguments = map(str, [*options, "--out", run, "--checkpoint-seconds", 0])
+        start = f"import torch, fastmine.cli; torch.set_num_threads({torch.get_num_threads()})"
+        command = [sys.executable, "-c", f"{start}; fastmine.cli.main()", "train", *arguments]
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            while not (run / storage.CHECKPOINT).exists() or storage.load_facts(run)["step"] < 3:
+                assert process.poll() is None
+                time.sleep(0.005)
+            process.kill()
+        assert storage.load_facts(run)["step"] < 40
+        assert "--resume" in cli("verify", run, "a.png", "b.png", status=1)
+        cli("train", faces, "--out", run, "--resume")
+        assert_same_weights(run, tmp_path / "whole")
+
+    @pytest.mark.parametrize("option", [("--offline-every", 4), ("--keep", 0.5)])
+    def test_stopped_before_any_step_it_resumes_exactly(
+        self, cli, faces, tmp_path, monkeypatch, option
+    ):
+        options = [faces, "--steps", 6, "--image-size", 8, "--flip", *option]
+        cli("train", *options, "--out", tmp_path / "whole")
+        step, stopped = Trainer.step, set()
+
+        def stopping(trainer, batch, number, progress):
+            if number not in stopped:
+                stopped.add(number)
+                raise OSError("stopped")
+            return step(trainer, batch, number, progress)
+
+        monkeypatch.setattr(Trainer, "step", stopping)
+        resume = ["--out", tmp_path / "run", "--resume", "--checkpoint-seconds", 0]
+        for status in [1] * 6 + [0]:
+            cli("train", *options, *resume, status=status)
+        assert_same_weights(tmp_path / "run", tmp_path / "whole")
+
+    def test_full_disk_leaves_the_last_checkpoint_whole(self, cli, faces, tmp_path):
+        run = tmp_path / "run"
+        cli("train", faces, "--out", run, "--steps", 2)
+        before = (run / storage.CHECKPOINT).read_bytes()
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+        # The system now fails a write halfway through, as a full disk does.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2, limits[1]))
+        try:
+            printed = cli("train", faces, "--out", run, "--steps", 4, "--resume", status=1)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert "which is unchanged" in printed
+        assert (run / storage.CHECKPOINT).read_bytes() == before
+        assert not list(run.glob("*.partial"))
+
+    def test_nothing_is_overwritten_unasked(self, cli, faces, tmp_path):
+        run = tmp_path / "run"
+        train = ["train", faces, "--steps", 1, "--out"]
+        cli(*train, run)
+        before = (run / storage.CHECKPOINT).read_bytes()
+        assert "--resume" in cli(*train, run, status=1)
+        assert "other files" in cli(*train, faces, "--resume", status=1)
+        assert "--seed is 1 but was 0" in cli(*train, run, "--resume", "--seed", 1, status=1)
+        with storage.claimed(run):
+            assert "Another process" in cli(*train, run, "--resume", status=1)
+        cli(*train, run, "--numbered", "--seed", 1)
+        assert storage.load_facts(tmp_path / "run-2")["recipe"]["seed"] == 1
+        (faces / "p0/p0_0001.png").unlink()
+        assert "not what this run was trained on" in cli(*train, run, "--resume", status=1)
+        assert (run / storage.CHECKPOINT).read_bytes() == before
+
+    @pytest.mark.parametrize(
+        ("options", "words"),
+        [
+            (["--model", "nn9"], "'nn1'"),
+            (["--mining", "semi-hard"], "'semihard'"),
+            (["--steps", 0], "--steps"),
+            (["--holdout", 7], "--holdout is 7"),
+            (["--keep", 0.5, "--batch-norm"], "--batch-norm"),
+            (["--device", "abacus"], "--device abacus"),
+        ],
+    )
+    def test_bad_options_are_named_before_anything_is_written(self, cli, faces, options, words):
+        assert words in cli("train", faces, "--out", faces / "run", *options, status=1)
+        assert not (faces / "run").exists()
+
+    def test_two_ranks_train_the_weights_of_one(self, cli, torchrun, faces, tmp_path):
+        options = [faces, "--steps", 3, "--batch-size", 25, "--augment", "--mining", "all"]
+        options += ["--chunk-size", 8]
+        cli("train", *options, "--out", tmp_path / "one")
+        printed = torchrun("-m", "fastmine", "train", *options, "--out", tmp_path / "two")
+        assert printed.count("MAP@R") == 1
+        assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
+
+
+def test_pickles_and_other_versions_are_not_loaded(tmp_path):
+    torch.save({"weight": torch.ones(1)}, tmp_path / storage.CHECKPOINT)
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        load_run(tmp_path)
+    safetensors.torch.save_file({}, tmp_path / storage.CHECKPOINT, {"format_version": "2"})
+    with pytest.raises(ValueError, match="format version 2"):
+        load_run(tmp_path)
+
+
+def test_a_missing_extra_names_the_install_command(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "typer", None)
+    assert 'pip install ".[train]"' in cli("--help", status=1)
+
+
+def test_help_does_not_load_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "fastmine", "train", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "cropped" in done.stdout and " torch\n" not in done.stderr

@@ -1,0 +1,58 @@
+"""Run by test_distributed.py under torchrun: compares each rank with a single process."""
+
+import copy
+import itertools
+import runpy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from fastmine import ContrastiveLoss, TripletLoss, distributed
+
+
+def compare(loss, inputs, labels, cut):
+    alone = torch.nn.Linear(inputs.shape[1], 4).double()
+    shared = DistributedDataParallel(copy.deepcopy(alone))
+    expected = loss(alone(inputs), labels)
+    expected.sum().backward()
+    stats, rows = loss.stats, slice(cut, None) if dist.get_rank() else slice(cut)
+    criterion = distributed.GlobalBatchLoss(loss)
+    found = criterion(shared(inputs[rows]), labels[rows])
+    (found.sum() * 2 if found.dim() else found).backward()
+
+    case = f"{loss}, cut at {cut}"
+    torch.testing.assert_close(found, expected[rows] if found.dim() else expected, msg=case)
+    assert criterion.stats == pytest.approx(stats), (case, criterion.stats, stats)
+    for ours, theirs in zip(shared.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, msg=case)
+
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+inputs, plain = torch.randn(19, 5).double(), torch.randint(4, (19,)) + 2**62
+multi_hot = torch.rand(19, 4) < 0.3
+for reduction, (labels, cut) in itertools.product(
+    ("mean", "mean_active", "sum", "none"),
+    ((plain, 9), (plain, 1), (plain, 0), (multi_hot, 12), (torch.arange(19), 5)),
+):
+    compare(ContrastiveLoss(margin=2.0, reduction=reduction), inputs, labels, cut)
+    for mining in ("hard", "semihard", "window", "all"):
+        loss = TripletLoss(mining=mining, margin=0.5, swap=cut == 9, reduction=reduction)
+        compare(loss, inputs, labels, cut)
+
+line, pairs = torch.tensor([0, 1, 0.4, 1.3, 1.7, 5]).double()[:, None], torch.arange(6) // 2
+options = {"squared": False, "normalize": False, "margin": 1.0}
+compare(TripletLoss(**options), line, pairs, 3)
+mine = slice(3 * dist.get_rank(), 3 * dist.get_rank() + 3)
+# The six anchors cost 1.6, 1.7, 1.5, 1.6, 3.9 and 0.6.
+assert distributed.triplet_loss(line[mine], pairs[mine], **options) == pytest.approx(10.9 / 6)
+line[5] = torch.nan
+assert distributed.contrastive_loss(line[mine], pairs[mine]).isnan()
+with pytest.raises(ValueError, match=r"embedding width, but have \[2, 3\]"):
+    distributed.triplet_loss(torch.ones(3, 2 + dist.get_rank()), pairs[mine])
+
+# Starting torch takes longer than all of this, so the example shares these two processes.
+dist.init_process_group = lambda backend: None
+runpy.run_path("examples/torchrun_loop.py")
