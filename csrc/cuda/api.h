@@ -1,0 +1,57 @@
+// What the host calls. Pointers are to contiguous device memory; every call only queues work.
+#pragma once
+
+#include <stdint.h>
+
+#include "common/row_math.h"
+#include "cuda/workspace.h"
+
+namespace fastmine::cuda {
+
+// The numbering is that of _ELEMENTS in fastmine/backends/cuda.py.
+enum class Element : int { kFloat64, kFloat32, kFloat16, kBFloat16 };
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+struct Batch {
+  const void* rows;
+  Element element;
+  const int64_t* labels;
+  bool normalize;
+};
+
+// Untyped pointers are to the working type: double for float64 rows, float for all others.
+struct Loss {
+  Metric metric;
+  double margin;
+  bool soft;
+  Reduction reduction;
+  const void* anchor_weights;  // or null
+  void* value;
+  double* totals;
+  void* grad;  // null, with grad_norms, if not wanted
+  void* grad_norms;
+};
+
+struct Logits {
+  const void* values;
+  Element element;
+  const int64_t* targets;
+  int64_t rows;
+  int64_t classes;
+};
+
+// Throws if the driver cannot run this build.
+void require_driver();
+
+void batch_hard_loss(const Batch& batch, const Loss& loss, const Workspace& space, Queue queue);
+
+// Fills 2×B picks: each anchor's farthest positive and nearest negative, or −1.
+void hardest_pairs(const Batch& batch, int64_t* picks, const Workspace& space, Queue queue);
+
+void classifier_scores(const Logits& logits, void* scores, Queue queue);
+
+}  // namespace fastmine::cuda

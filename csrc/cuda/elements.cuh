@@ -1,0 +1,33 @@
+// The four types of input.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/hardware.h"
+
+namespace fastmine::cuda {
+
+__device__ inline double widen(double value) { return value; }
+__device__ inline float widen(float value) { return value; }
+__device__ inline float widen(__half value) { return __half2float(value); }
+__device__ inline float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+
+template <class T>
+using Working = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// Calls `use` with a value of the element's type.
+template <class Use>
+void with_type(Element element, Use use) {
+  switch (element) {
+    case Element::kFloat64:
+      return use(double());
+    case Element::kFloat32:
+      return use(float());
+    case Element::kFloat16:
+      return use(__half());
+    case Element::kBFloat16:
+      return use(__nv_bfloat16());
+  }
+}
+
+}  // namespace fastmine::cuda

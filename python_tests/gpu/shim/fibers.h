@@ -1,0 +1,33 @@
+// CUDA's threads as fibers of one CPU thread.
+#pragma once
+
+#include <stddef.h>
+
+#include <functional>
+
+namespace shim {
+
+struct Offer {
+  unsigned words[6];
+};
+
+// Runs the blocks one after another. With FASTMINE_SHIM_BACKWARDS set, the last block and the last
+// thread go first.
+void run_grid(int blocks, int threads, const std::function<void()>& kernel);
+
+unsigned thread_index();
+unsigned block_index();
+
+// Full of NaN when the block starts.
+void* shared_memory(size_t bytes);
+
+// Only these two order memory, here as on a GPU. FASTMINE_SHIM_REMOVE=file:line removes one.
+void block_barrier(const char* file, int line);
+void warp_barrier(const char* file, int line);
+
+// These wait for the whole warp, and abort unless all of it comes to the same line of source.
+double shuffle(unsigned mask, double own, int lane, int line);  // an int or a float fits too
+unsigned ballot(unsigned mask, bool vote, int line);
+void multiply_m16n8k16(float (&sums)[4], Offer operands);
+
+}  // namespace shim
