@@ -1,0 +1,1 @@
+"""The GPU benchmarks that `make gpu-check` runs, and the table made from them."""

@@ -1,0 +1,196 @@
+"""What is timed: each section yields its cases, with fastmine's entries before the peers'."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fastmine
+from bench import peers
+from bench.gpu import names
+from bench.gpu.timing import Step
+from fastmine.importance.classifier import classifier_scores
+from fastmine.importance.norms import per_sample_grad_norms
+from fastmine.models import SiameseMLP, SmallCNN
+
+
+class Entry(NamedTuple):
+    case: str
+    contender: str
+    make: Callable[[], Step]  # allocates only when its turn comes
+    capturable: bool = True
+    work: int = 0  # B²·D, for the crossover
+
+
+class Shape(NamedTuple):
+    rows: int
+    width: int
+    per_label: int
+    kind: str = "random"
+    dtype: torch.dtype = torch.float32
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.rows}×{self.width} {dtype}, {self.kind}"
+
+    def draw(self, device: str) -> tuple[Tensor, Tensor]:
+        torch.manual_seed(0)
+        rows, per_label = (self.rows, self.per_label) if device == "cuda" else (_FEW, 4)
+        labels = torch.arange(rows, device=device) // per_label
+        x, centres = torch.randn(2, rows, self.width, device=device)
+        if self.kind == "clustered":
+            x = centres[labels] + 0.05 * x
+        if self.kind == "collapsed":
+            x = centres[0] + 1e-4 * x
+        return x.to(self.dtype).clone().requires_grad_(), labels
+
+
+_FEW = 12  # rows in a rehearsal, whose kernels are simulated
+_FACENET = Shape(1800, 128, 40)
+
+
+def _loss_step(shape: Shape, device: str, choose: Callable[[Tensor], peers.Loss]) -> Step:
+    x, labels = shape.draw(device)
+    loss = choose(labels)
+    return lambda: torch.autograd.grad(loss(x, labels), x)
+
+
+def _losses(rule: str, shape: Shape, device: str, *contenders: str) -> Iterator[Entry]:
+    choices: dict[str, Callable[[Tensor], peers.Loss]] = {
+        names.CUDA: lambda _: peers.fastmine_loss(rule, "cuda"),
+        names.TRITON: lambda _: peers.fastmine_loss(rule, "triton"),
+        names.BY_HAND: lambda labels: peers.by_hand(rule, labels),
+        names.COMPILED: lambda labels: peers.compiled(peers.by_hand(rule, labels)),
+    }
+    choices[names.COMPILED_TF32] = choices[names.COMPILED]
+    work = shape.rows**2 * shape.width
+    for name in contenders:
+        if name in choices:
+            make = functools.partial(_loss_step, shape, device, choices[name])
+            yield Entry(f"{rule}, {shape}", name, make, work=work)
+        elif (loss := _LIBRARIES[name](rule)) is not None:
+            make = functools.partial(_loss_step, shape, device, lambda _, loss=loss: loss)
+            yield Entry(f"{rule}, {shape}", name, make, capturable=False)
+
+
+_LIBRARIES = {
+    names.METRIC_LEARNING: peers.metric_learning,
+    names.SENTENCE_TRANSFORMERS: peers.sentence_transformers,
+}
+_OURS = names.CUDA, names.TRITON
+
+
+def hard(device: str) -> Iterator[Entry]:
+    yield from _losses("hard", _FACENET, device, *_OURS, names.COMPILED, names.COMPILED_TF32)
+    yield from _losses("hard", _FACENET, device, names.BY_HAND)
+    kinds = [_FACENET._replace(kind=kind) for kind in ("clustered", "collapsed")]
+    for shape in (*kinds, Shape(256, 128, 4), Shape(2048, 768, 4)):
+        yield from _losses("hard", shape, device, *_OURS, names.COMPILED, names.BY_HAND)
+
+
+def crossover(device: str) -> Iterator[Entry]:
+    for width in (128, 768):
+        for rows in (64, 512, 1024, 2048, 4096, 8192, 16384):
+            yield from _losses("hard", Shape(rows, width, 8), device, *_OURS)
+
+
+def large(device: str) -> Iterator[Entry]:
+    shape = Shape(65536, 128, 8, dtype=torch.bfloat16)
+
+    def matmul() -> Step:
+        x = shape.draw(device)[0].detach()
+        products = x.new_empty(len(x), len(x))
+        return lambda: torch.mm(x, x.T, out=products)
+
+    yield from _losses("hard", shape, device, names.TRITON)
+    yield Entry(f"hard, {shape}", names.MATMUL, matmul)
+
+
+def rules(device: str) -> Iterator[Entry]:
+    for contender in (names.TRITON, names.BY_HAND, names.COMPILED):
+        for rule in peers.RULES[1:]:
+            yield from _losses(rule, _FACENET, device, contender)
+
+
+def libraries(device: str) -> Iterator[Entry]:
+    for library in _LIBRARIES:
+        for rule in peers.RULES:
+            yield from _losses(rule, _FACENET, device, library)
+
+
+def neighbours(device: str) -> Iterator[Entry]:
+    shape = Shape(20000, 128, 8)
+
+    def search(find: Callable[[Tensor], object]) -> Step:
+        return functools.partial(find, shape.draw(device)[0].detach())
+
+    for k in (1, 10):
+        finders = {
+            names.TRITON: functools.partial(fastmine.nearest_neighbors, k=k, backend="triton"),
+            "matmul and topk": functools.partial(peers.chunked_top_k, k=k, chunk=4096),
+        }
+        for name, find in finders.items():
+            yield Entry(f"{k} nearest, {shape}", name, functools.partial(search, find), False)
+
+
+def _scores_by_hand(logits: Tensor, targets: Tensor) -> Tensor:
+    hot = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return (logits.float().softmax(1) - hot.float()).norm(dim=1)
+
+
+def scores(device: str) -> Iterator[Entry]:
+    def step(shape: Shape, name: str, score: Callable[..., Tensor]) -> Step:
+        x, labels = shape.draw(device)
+        score = peers.compiled(score) if name == names.COMPILED else score
+        return functools.partial(score, x.detach(), labels)
+
+    def entries(case: str, shape: Shape, ours: Callable[..., Tensor]) -> Iterator[Entry]:
+        for name, backend in zip(_OURS, ("cuda", "triton"), strict=True):
+            score = functools.partial(ours, backend=backend)
+            yield Entry(case, name, functools.partial(step, shape, name, score))
+
+    yield from entries(f"batch-hard scores, {_FACENET}", _FACENET, fastmine.importance_scores)
+    for shape in (Shape(4096, 1000, 8), Shape(2048, 32768, 1, dtype=torch.bfloat16)):
+        case = f"classifier scores, {shape}"
+        yield from entries(case, shape, classifier_scores)
+        for name in (names.BY_HAND, names.COMPILED):
+            yield Entry(case, name, functools.partial(step, shape, name, _scores_by_hand))
+
+
+def norms(device: str) -> Iterator[Entry]:
+    def step(network: Callable[[], torch.nn.Module], name: str) -> Step:
+        model = network().to(device)
+        images = torch.randn(64 if device == "cuda" else 1, 1, 28, 28, device=device)
+
+        def loss(outputs: Tensor) -> Tensor:
+            return F.softplus(outputs).sum()
+
+        def one(weights: dict[str, Tensor], image: Tensor) -> Tensor:
+            return loss(torch.func.functional_call(model, weights, image[None]))
+
+        def mapped() -> Tensor:
+            weights = {key: weight.detach() for key, weight in model.named_parameters()}
+            grads = torch.func.vmap(torch.func.grad(one), (None, 0))(weights, images)
+            return sum(grad.flatten(1).square().sum(1) for grad in grads.values()).sqrt()
+
+        return {
+            names.TRITON: lambda: per_sample_grad_norms(model, images, loss, backend="triton"),
+            "vmap(grad)": mapped,
+            names.ORDINARY_STEP: lambda: torch.autograd.grad(
+                loss(model(images)), list(model.parameters())
+            ),
+        }[name]
+
+    for network in (SiameseMLP, SmallCNN):
+        for name in (names.TRITON, "vmap(grad)", names.ORDINARY_STEP):
+            make = functools.partial(step, network, name)
+            yield Entry(f"per-sample norms, {network.__name__}", name, make, False)
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (hard, crossover, large, rules, scores, neighbours, norms, libraries)
+}

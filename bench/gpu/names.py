@@ -1,0 +1,11 @@
+"""The names under which contenders appear in the results."""
+
+CUDA = "fastmine, CUDA"
+TRITON = "fastmine, Triton"
+BY_HAND = "by hand"
+COMPILED = "by hand, compiled"
+COMPILED_TF32 = "by hand, compiled, TF32"
+METRIC_LEARNING = "pytorch-metric-learning"
+SENTENCE_TRANSFORMERS = "sentence-transformers"
+MATMUL = "bare matmul"
+ORDINARY_STEP = "an ordinary step"

@@ -1,0 +1,202 @@
+"""What only a real GPU shows: streams, graphs, no waiting, determinism, and full sizes.
+
+Without one, `make gpu-check`'s rehearsal runs those that need no stream, on small batches.
+"""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastmine
+from bench import peers
+from bench.gpu.timing import capture
+from fastmine.importance.classifier import classifier_scores
+from python_tests.cases import assert_near, hard_batch
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+KERNELS = [("cuda", "hard"), *(("triton", rule) for rule in peers.RULES)]
+KERNELS += [("cuda", "classifier"), ("triton", "classifier")]
+
+pytestmark = pytest.mark.skipif(
+    "cuda" not in fastmine.available_backends() and not GPU, reason="no GPU"
+)
+needs_streams = pytest.mark.skipif(not GPU, reason="no GPU")
+each_kernel = pytest.mark.parametrize("name,rule", KERNELS)
+each_backend = pytest.mark.parametrize("name", ["cuda", "triton"])
+
+
+@pytest.fixture(autouse=True)
+def installed(name):
+    if name not in fastmine.available_backends():
+        pytest.skip(f"{name} is not available")
+
+
+def batch(rows=600, device=DEVICE):
+    rows = rows if GPU else 20
+    x = 0.07 * torch.randn(rows, 128, device=device)
+    return x.requires_grad_(), torch.randperm(rows, device=device) % 100 // 5
+
+
+def step(name, rule, x, labels):
+    if rule == "classifier":
+        return (classifier_scores(x, labels, backend=name),)
+    loss = peers.fastmine_loss(rule, name)(x, labels)
+    return loss.detach(), *torch.autograd.grad(loss, x)
+
+
+def assert_all_near(results, expected):
+    for result, expected_result in zip(results, expected, strict=True):
+        assert_near(result, expected_result, 1e-5)
+
+
+@contextlib.contextmanager
+def setting(change, during, after):
+    change(during)
+    try:
+        yield
+    finally:
+        change(after)
+
+
+@needs_streams
+@each_kernel
+def test_runs_on_the_current_stream(name, rule):
+    source, labels = batch()
+    expected = step(name, rule, source, labels)
+    x = torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # Once before, because a first allocation on a stream may wait for the whole device.
+        step(name, rule, x.detach().requires_grad_(), labels)
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would read the zeros
+        results = step(name, rule, x.copy_(source.detach()).requires_grad_(), labels)
+    torch.cuda.synchronize()
+    assert_all_near(results, expected)
+
+
+@needs_streams
+@each_kernel
+def test_the_host_never_waits(name, rule):
+    x, labels = batch()
+    step(name, rule, x, labels)
+    torch.cuda.synchronize()
+    slept = torch.cuda.Event()
+    torch.cuda._sleep(1_000_000_000)
+    slept.record()
+    with setting(torch.cuda.set_sync_debug_mode, "error", "default"):
+        step(name, rule, x, labels)
+    assert not slept.query()
+
+
+@needs_streams
+@each_kernel
+def test_a_graph_replays_on_new_values(name, rule):
+    x, labels = batch()
+    replay, results = capture(lambda: step(name, rule, x, labels))
+    for _ in range(2):
+        fresh, fresh_labels = batch()
+        x.detach().copy_(fresh.detach())
+        labels.copy_(fresh_labels)
+        replay()
+        assert_all_near(results, step(name, rule, fresh, fresh_labels))
+
+
+@each_kernel
+def test_deterministic_when_torch_asks(name, rule):
+    x, labels = batch(1800)
+    with setting(torch.use_deterministic_algorithms, True, False):
+        first = step(name, rule, x, labels)
+        for _ in range(10 if GPU else 1):
+            assert all(map(torch.equal, step(name, rule, x, labels), first))
+
+
+@each_backend
+def test_from_a_new_thread(name):
+    x, labels = batch()
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(step, name, "hard", x, labels).result()
+    assert_all_near(results, step(name, "hard", x, labels))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU at most")
+@each_kernel
+def test_on_a_device_that_is_not_the_current_one(name, rule):
+    x, labels = batch(device="cuda:1")
+    results = step(name, rule, x, labels)
+    assert torch.cuda.current_device() == 0
+    assert_all_near(results, step(name, rule, x.to("cuda:0"), labels.to("cuda:0")))
+
+
+@needs_streams
+@pytest.mark.parametrize("name,rule", [pair for pair in KERNELS if pair[0] == "triton"])
+def test_a_new_batch_size_compiles_nothing(name, rule, monkeypatch):
+    from triton import knobs
+
+    step(name, rule, *batch(600))
+    compiled = []
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"]))
+    for rows in (601, 640, 1024, 1800, 97, 5000):
+        step(name, rule, *batch(rows))
+    assert compiled == []
+
+
+@each_backend
+def test_inside_a_compiled_function(name):
+    x, labels = batch()
+    loss = torch.compile(peers.fastmine_loss("hard", name), fullgraph=True)(x, labels)
+    assert_all_near((loss, *torch.autograd.grad(loss, x)), step(name, "hard", x, labels))
+
+
+@each_backend
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("kind", ["random", "collapsed", "offset", "clusters", "mixed_clusters"])
+@pytest.mark.parametrize("rows,width", [(1800, 128), (4099, 768)])
+def test_full_size_picks_under_real_rounding(name, dtype, kind, rows, width):
+    x, labels, _ = hard_batch(kind.replace("random", "offset"), rows if GPU else 24, width)
+    x = (torch.randn_like(x) if kind == "random" else x).to(DEVICE, dtype)
+    labels = labels.to(DEVICE)
+    unit, same = F.normalize(x.double()), labels[:, None] == labels
+    d = torch.cat([(part[:, None] - unit).square().sum(2) for part in unit.split(16)])
+    a, p, n = fastmine.mine_triplets(x, labels, backend=name)
+    assert same[a, p].all() and (a != p).all() and not same[a, n].any()
+    close = {"rtol": 1e-5, "atol": 1e-20}
+    torch.testing.assert_close(d[a, p], d.where(same, 0).amax(1), **close)
+    torch.testing.assert_close(d[a, n], d.where(~same, torch.inf).amin(1), **close)
+
+
+@each_backend
+@pytest.mark.parametrize("rows", [1800, 65536])
+def test_full_size_gradient(name, rows):
+    x, _ = batch(rows)
+    labels = torch.arange(len(x), device=DEVICE) // (8 if GPU else 4)
+    leaf = x.detach().double().requires_grad_()
+    unit, picks = F.normalize(leaf), []
+    with torch.no_grad():
+        for part, own in zip(unit.split(1024), labels.split(1024), strict=True):
+            similarity, same = part @ unit.T, own[:, None] == labels
+            picks.append(
+                [similarity.where(same, 2).argmin(1), similarity.where(~same, -2).argmax(1)]
+            )
+    p, n = map(torch.cat, zip(*picks, strict=True))
+    expected = (0.2 + 2 * (unit * (unit[n] - unit[p])).sum(1)).relu().mean()
+    loss, grad = step(name, "hard", x, labels)
+    assert_near(loss, expected, 1e-5)
+    [expected_grad] = torch.autograd.grad(expected, leaf)
+    # A near tie may fall either way, and then moves three rows.
+    wrong = (grad - expected_grad).norm(dim=1) > 1e-4 * expected_grad.norm(dim=1)
+    assert wrong.sum() <= len(x) // 200
+
+
+@needs_streams
+@each_backend
+def test_offsets_beyond_32_bits(name):
+    if torch.cuda.mem_get_info()[0] < 6e9:
+        pytest.skip("needs 6 GB")
+    logits = torch.randn(2**16 + 9, 2**15, dtype=torch.bfloat16, device=DEVICE)
+    targets = torch.randint(2**15, (len(logits),), device=DEVICE)
+    expected = classifier_scores(logits[-9:].cpu(), targets[-9:].cpu(), backend="reference")
+    assert_near(classifier_scores(logits, targets, backend=name)[-9:], expected, 1e-6)

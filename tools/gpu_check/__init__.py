@@ -1,0 +1,1 @@
+"""Builds, tests, sanitizes and times the GPU back ends in one run."""

@@ -1,0 +1,79 @@
+"""Builds, tests, sanitizes and times the GPU back ends, and writes one results file."""
+
+import argparse
+import json
+import os
+import platform
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.gpu import table
+
+from .plan import Plan
+from .runner import ROOT, run
+
+
+def describe_machine(rehearsal: bool) -> dict[str, str]:
+    machine = {"Python": platform.python_version(), "torch": torch.__version__}
+    machine["Triton"] = next((d.version for d in metadata.distributions(name="triton")), "absent")
+    return machine if rehearsal else {"GPU": torch.cuda.get_device_name(), **machine}
+
+
+def measurements(scratch: Path) -> list[dict[str, Any]]:
+    files = sorted(scratch.glob("time-*.jsonl"), key=lambda path: path.stat().st_mtime)
+    return [json.loads(line) for path in files for line in path.read_text().splitlines()]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description=__doc__)
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check.json")
+    parser.add_argument("--rehearse", action="store_true", help="with the CPU as the device")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="steps whose names hold these words"
+    )
+    parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
+    options = parser.parse_args()
+    if options.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        parser.error("torch sees no GPU; --rehearse runs the same steps on the CPU")
+
+    start = time.monotonic()
+    results: dict[str, Any] = {"rehearsal": options.rehearse, "steps": []}
+    results["machine"] = describe_machine(options.rehearse)
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        stages = Plan(scratch, options.rehearse).stages()
+        names = [step.name for stage in stages for step in stage]
+        if unknown := [word for word in options.only if not any(word in name for name in names)]:
+            parser.error(f"no step is named like {unknown[0]!r}; they are {', '.join(names)}")
+        for stage in stages:
+            steps = [
+                step._replace(limit=step.limit * options.patience)
+                for step in stage
+                if any(word in step.name for word in options.only)
+            ]
+            with ThreadPoolExecutor(len(stage)) as pool:
+                for record in pool.map(lambda step: run(step, scratch), steps):
+                    print(
+                        f"{record['name']}: {record['status']}, {record['seconds']} s", flush=True
+                    )
+                    results["steps"].append(record)
+            # After each stage, in case the whole run is cut short.
+            results |= {"benchmarks": measurements(scratch), "seconds": time.monotonic() - start}
+            options.out.write_text(json.dumps(results, indent=1))
+
+    print(f"\n{table.markdown(results)}\nThe results and each step's output are in {options.out}")
+    return any(step["status"] != "passed" for step in results["steps"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
