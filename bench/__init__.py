@@ -1,0 +1,1 @@
+"""Benchmarks: `make bench` runs them and rewrites the tables in docs/performance.md."""
