@@ -1,0 +1,76 @@
+"""Finds extremes and neighbours: through the sieve where that pays, and exactly in any case."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..protocol import Pick, Progress
+from .keys import no_keys
+from .launch import in_steps, splits
+from .rules import stripes
+from .scan import scan_hardest, scan_picks
+from .sieve import MOST_NEIGHBOURS, Sieve
+from .space import Side, Space
+from .stripe import key_negatives
+
+HARDEST = Pick(farthest=True), Pick(farthest=False)
+# The multiply-adds from which the sieve should repay its launches, by whether the GPU has fast
+# float64. Both are about 0.1 ms of a scan, by the data sheets; neither has been measured.
+SIEVE_FROM = {True: 2**30, False: 2**25}
+STEP_WORK = 2**39  # multiply-adds between one report of progress and the next
+NEIGHBOUR_STEP = 4096  # anchors, at 8 KB of candidates each
+
+
+@functools.cache
+def _has_fast_float64(device: torch.device) -> bool:
+    fast = ((8, 0), (9, 0), (10, 0))
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) in fast
+
+
+def _sieve_pays(space: Space) -> bool:
+    work = space.count * space.ref_count * space.refs.width
+    return work >= SIEVE_FROM[_has_fast_float64(space.batch.rows.device)]
+
+
+def extreme_keys(
+    space: Space, picks: tuple[Pick, Pick], progress: Progress | None = None, wait: bool = False
+) -> Tensor:
+    """2×B keys of each anchor's positive and negative."""
+    points = space.anchors.points
+    keys = no_keys(points, 2, space.count)
+    sieve = Sieve(space) if picks == HARDEST and _sieve_pays(space) else None
+    step = max(STEP_WORK // space.refs.points.numel(), 1024) if wait else space.count
+    for rows in in_steps(points, step, progress, wait):
+        if sieve is not None:
+            scan_hardest(space, keys, rows, (*sieve.search(keys, rows), sieve.refs.order))
+        elif picks == HARDEST:
+            scan_hardest(space, keys, rows)
+        else:
+            scan_picks(space, keys, rows, *picks)
+    return keys
+
+
+def neighbour_keys(space: Space, k: int, progress: Progress | None) -> Tensor:
+    """B×k keys of each anchor's nearest negatives, in order."""
+    if k > MOST_NEIGHBOURS or not _sieve_pays(space):
+        return _select(space, space.anchors, k, progress)
+    sieve, keys = Sieve(space), no_keys(space.anchors.points, space.count, k)
+    for rows in in_steps(keys, NEIGHBOUR_STEP, progress):
+        queue, queued = sieve.search(keys, rows, k)
+        if length := int(queued):
+            unsettled = queue[0, :length]
+            keys[unsettled] = _select(space, space.anchors.take(unsettled), k, None)
+    return keys.sort(1).values
+
+
+def _select(space: Space, anchors: Side, k: int, progress: Progress | None) -> Tensor:
+    nearest = no_keys(anchors.points, len(anchors.norms), k)
+    for measured in stripes(space, anchors, progress):
+        count = len(measured.anchors.norms)
+        keys = measured.stripe.weights.view(torch.int64)  # a search has no other use for them
+        blocks = key_negatives.blocks(count)
+        grid = blocks, splits(blocks, key_negatives.blocks(space.ref_count, "COLUMNS"))
+        key_negatives[grid](*measured.shape(), keys, space.index_mask)
+        nearest[measured.rows] = keys[:count].topk(k, largest=False).values
+    return nearest

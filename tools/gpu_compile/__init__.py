@@ -1,0 +1,1 @@
+"""`make gpu-compile`: compiles the GPU kernels on a machine that has no GPU."""

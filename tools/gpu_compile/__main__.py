@@ -1,0 +1,39 @@
+"""Compiles every GPU kernel for sm_80 and sm_90, without a GPU, and reports what each uses."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from .jobs import compile_all
+from .report import table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.gpu_compile", description=__doc__)
+    parser.add_argument("name", nargs="?", default="", help="only kernels whose name holds this")
+    parser.add_argument("--only", choices=("triton", "cuda"), help="only one kind of kernel")
+    parser.add_argument(
+        "--also-triton",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="a second Triton, from: pip install --no-deps --target FOLDER triton==3.6.0",
+    )
+    options = parser.parse_args()
+    for folder in options.also_triton:
+        if not (folder / "triton").is_dir():
+            parser.error(f"{folder} holds no Triton")
+
+    tritons = [] if options.only == "cuda" else [None, *options.also_triton]
+    rows = compile_all(options.name, tritons, cuda=options.only != "triton")
+    if not rows:
+        sys.exit(f"no kernel's name holds {options.name!r}")
+    print(table(rows))
+    if faulty := sum(bool(row.faults()) for row in rows):
+        sys.exit(f"{faulty} of {len(rows)} compiled kernels spill or pass a limit")
+    print(f"{len(rows)} compiled kernels: none spills or passes a limit")
+
+
+if __name__ == "__main__":
+    main()
