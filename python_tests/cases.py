@@ -37,7 +37,7 @@ def hard_batch(kind, rows, width):
     if kind == "collapsed":
         return centres[0] + 1e-5 * noise, labels, 1e-6
     if kind == "offset":
-        return noise + 100, labels, 1e-3
+        return noise + 100, labels, 1.0
     if kind == "duplicated":
         return noise[torch.randint(rows // 3, (rows,))], labels, 0.2
     if kind == "clusters":

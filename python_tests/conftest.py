@@ -54,9 +54,7 @@ class BackendUnderTest:
 
 def backend_names():
     names = [name for name in fastmine.available_backends() if name != "cpu"]
-    with contextlib.suppress(ImportError):  # TEMPORARY until the kernels are built
-        return [f"cpu-{name}" for name in instruction_sets.supported()] + names
-    return names
+    return [f"cpu-{name}" for name in instruction_sets.supported()] + names
 
 
 @pytest.fixture(params=backend_names())

@@ -54,7 +54,8 @@ struct Team {
       auto enter = [](int64_t first, int64_t, void* context) {
         (*static_cast<decltype(work)*>(context))(static_cast<int>(first));
       };
-      if (parallel_for(0, workers, 1, enter, &work)) throw std::runtime_error("no threads to run on");
+      if (parallel_for(0, workers, 1, enter, &work))
+        throw std::runtime_error("no threads to run on");
     }
     if (error) std::rethrow_exception(error);
   }

@@ -94,7 +94,13 @@ def _nothing_mined(batch: Batch, objective: Objective, grad: bool, ref_grad: boo
 
 def _save(ctx: Any, batch: Batch, objective: Objective, grads: tuple[Tensor | None, ...]) -> None:
     ctx.objective, ctx.geometry = objective, batch[6:]
-    ctx.save_for_backward(*(batch[:6] if objective.reduction == "none" else (*batch[:2], *grads)))
+    if objective.reduction == "none":
+        ctx.save_for_backward(*batch[:6])
+    else:
+        # A constant side is not kept, so a memory bank may be written to before the backward pass.
+        wants_rows, wants_refs = ctx.needs_input_grad[:2]
+        sides = batch.rows if wants_rows else None, batch.refs if wants_refs else None
+        ctx.save_for_backward(*sides, *grads)
 
 
 def _gradients(ctx: Any, upstream: Tensor, run: Any) -> tuple[Tensor | None, Tensor | None]:

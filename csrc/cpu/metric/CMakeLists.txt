@@ -1,0 +1,1 @@
+fastmine_cpu_module(metric bindings.cpp api.cpp)

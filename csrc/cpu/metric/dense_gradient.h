@@ -1,0 +1,319 @@
+// The gradient of Σ wᵢⱼ·d(i, j), from blocks of whole rows of weights.
+//
+// With cᵢⱼ = wᵢⱼ·distance_slope, row i gains Σⱼ cᵢⱼ(zᵢ − zⱼ), and column j the opposite. A tile
+// with many weights is a matrix product, one with few goes pair by pair, and close pairs, for which
+// zᵢ − zⱼ has cancelled, use exact differences. Blocks are added in their own order, whichever
+// thread made them, so the result does not depend on the number of threads.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "distance_rows.h"
+#include "gradient_output.h"
+#include "tally.h"
+
+namespace fastmine {
+
+// Up to kBlockRows consecutive slots' distances and weights.
+template <class T>
+class WeightBlock {
+ public:
+  explicit WeightBlock(const DistanceRows<T>& rows)
+      : rows_(rows),
+        height_(std::min(kBlockRows, round_up(rows.points.slot_count, kTileRows))),
+        distances_(height_ * rows.row_stride),
+        weights_(height_ * rows.row_stride),
+        tiles_(rows.padded_count / kPanel),
+        own_(height_ * rows.stride) {}
+
+  // Only the panels that meet [begin, end) will have weights.
+  void reset(int64_t first_slot, int64_t slots, int64_t begin, int64_t end) {
+    first = first_slot, count = slots;
+    begin_ = begin / kPanel * kPanel, end_ = end;
+  }
+
+  void compute_distances() {
+    int32_t slots[kBlockRows];
+    std::iota(slots, slots + count, first);
+    if (count) rows_.compute(slots, count, distances_, rows_.row_stride, begin_, end_);
+    for (int64_t r = 0; r < count; ++r) {
+      std::fill(distances(r) + rows_.points.ref_count, distances(r) + rows_.padded_count,
+                kInfinity<T>);
+    }
+  }
+
+  T* distances(int64_t r) const { return distances_ + r * rows_.row_stride; }
+  T* weights(int64_t r) const { return weights_ + r * rows_.row_stride; }
+  void clear_weights() { std::fill_n(weights_.data(), count * rows_.row_stride, T(0)); }
+
+  // Once the weights are written: sums the pulls on the block's own rows.
+  void pull_rows() {
+    std::fill_n(own_.data(), count * rows_.stride, T(0));
+    for (int64_t column = begin_; column < end_; column += kPanel) {
+      Tile& tile = tiles_[column / kPanel];
+      T row_sums[kBlockRows];
+      prepare_tile(column, tile, row_sums);
+      if (tile.dense) {
+        pull_dense(own_, first, count, weights_ + column, rows_.row_stride, 1, row_sums, column,
+                   columns_from(column));
+      }
+      each_single_pair(tile, column, [&](int64_t r, int64_t j, auto pull) {
+        pull(own_ + r * rows_.stride, first + r, j);
+      });
+    }
+  }
+
+  // Adds the block's share to the panel of `gradient` that starts at a slot.
+  void add_to(T* gradient, int64_t slot, bool pull_columns) const {
+    const int64_t stride = rows_.stride;
+    for (int64_t s = std::max(slot, first); s < std::min(slot + kPanel, first + count); ++s) {
+      for (int64_t i = 0; i < rows_.padded_width; i += kLanes<T>) {
+        T* to = gradient + (s - slot) * stride + i;
+        store(to, load(to) + load(own_ + (s - first) * stride + i));
+      }
+    }
+    if (!pull_columns || !count || slot < begin_ || slot >= end_) return;
+    const Tile& tile = tiles_[slot / kPanel];
+    if (tile.dense) {
+      pull_dense(gradient, slot, columns_from(slot), weights_ + slot, 1, rows_.row_stride,
+                 tile.column_sums, first, count);
+    }
+    each_single_pair(tile, slot, [&](int64_t r, int64_t j, auto pull) {
+      pull(gradient + (j - slot) * stride, j, first + r);
+    });
+  }
+
+  int64_t first = 0, count = 0;
+
+ private:
+  using V = Vec<T>;
+  static constexpr int kPanel = DistanceRows<T>::kPanel;
+  // A pair taken singly costs about as much as this many in a matrix product.
+  static constexpr int kSingleCost = 5;
+
+  struct Tile {
+    T column_sums[kPanel];
+    uint64_t ordinary[kBlockRows], close[kBlockRows];  // the columns with a weight, by kind
+    bool dense, any_singles;
+  };
+
+  int64_t columns_from(int64_t column) const {
+    return std::min<int64_t>(kPanel, rows_.points.ref_count - column);
+  }
+
+  // Turns weights w into c. A close pair's w moves to where its distance was.
+  void prepare_tile(int64_t column, Tile& tile, T* row_sums) {
+    const Metric metric = rows_.points.metric;
+    V column_sums[kTileVectors] = {};
+    int64_t ordinary_count = 0;
+    uint64_t any_close = 0;
+    for (int64_t r = 0; r < count; ++r) {
+      T *w = weights(r) + column, *d = distances(r) + column;
+      uint64_t ordinary = 0, close = 0;
+      FASTMINE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        ordinary |= uint64_t{bits(load(w + v * kLanes<T>) != 0)} << (v * kLanes<T>);
+      }
+      V row_sum{};
+      FASTMINE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        if (!ordinary) break;
+        const int i = v * kLanes<T>;
+        const V weight = load(w + i), distance = load(d + i);
+        V c = weight;
+        if (metric != Metric::kDot) {
+          const bool rooted = metric == Metric::kEuclidean;
+          const V both = load(rows_.squares + column + i) + rows_.squares[first + r];
+          const Mask<T> is_close =
+              (rooted ? distance * distance : distance) < both * DistanceRows<T>::kClose;
+          c = rooted ? (distance == 0 ? V{} : weight / distance) : weight + weight;
+          c = is_close ? V{} : c;
+          if (const uint32_t lanes = bits(is_close)) {
+            close |= uint64_t{lanes} << i;
+            store(d + i, weight);
+          }
+          store(w + i, c);
+        }
+        row_sum += c, column_sums[v] += c;
+      }
+      row_sums[r] = ordinary ? lane_sum(row_sum) : 0;
+      tile.close[r] = close & ordinary;
+      tile.ordinary[r] = ordinary & ~close;
+      ordinary_count += std::popcount(tile.ordinary[r]);
+      any_close |= tile.close[r];
+    }
+    for (int v = 0; v < kTileVectors; ++v) store(tile.column_sums + v * kLanes<T>, column_sums[v]);
+    tile.dense = ordinary_count * kSingleCost > count * kPanel;
+    tile.any_singles = any_close || (ordinary_count && !tile.dense);
+  }
+
+  // Calls body(r, j, pull) for each pair that no matrix product covers; pull(sums, slot, other)
+  // adds that pair's gradient for either of its two slots.
+  template <class Body>
+  void each_single_pair(const Tile& tile, int64_t column, Body body) const {
+    const Points<T>& points = rows_.points;
+    const T keep = points.metric != Metric::kDot;
+    const int64_t width = rows_.padded_width;
+    for (int64_t r = 0; tile.any_singles && r < count; ++r) {
+      each_bit(tile.dense ? 0 : tile.ordinary[r], [&](int bit) {
+        const V c = splat(weights(r)[column + bit]);
+        body(r, column + bit, [&](T* sums, int64_t slot, int64_t other) {
+          const T *a = rows_.centred(slot), *b = rows_.centred(other);
+          for (int64_t i = 0; i < width; i += kLanes<T>) {
+            store(sums + i, fma(c, fma(splat(keep), load(a + i), -load(b + i)), load(sums + i)));
+          }
+        });
+      });
+      each_bit(tile.close[r], [&](int bit) {
+        const int64_t j = column + bit;
+        const double d = points.metric == Metric::kEuclidean ? points.distance(first + r, j) : 0;
+        const double slope = distances(r)[j] * distance_slope(d, points.metric);
+        body(r, j, [&](T* sums, int64_t slot, int64_t other) {
+          points.add_pull(sums, slot, other, slope);
+        });
+      });
+    }
+  }
+
+  // out[t] += sums[t]·z[first_target + t] − Σₖ c[t·target_step + k·source_step]·z[first_source + k]
+  void pull_dense(T* out, int64_t first_target, int64_t targets, const T* c, int64_t target_step,
+                  int64_t source_step, const T* sums, int64_t first_source, int64_t sources) const {
+    const T keep = rows_.points.metric != Metric::kDot;
+    const int64_t stride = rows_.stride;
+    auto strip = [&](auto vectors, int64_t i) {
+      constexpr int kVectors = vectors;
+      for (int64_t t = 0; t < targets; t += kTileRows) {
+        const T* lines[kTileRows];
+        for (int r = 0; r < kTileRows; ++r)
+          lines[r] = c + std::min(t + r, targets - 1) * target_step;
+        V products[kTileRows][kVectors];
+        accumulate_tile(products, lines, source_step, rows_.centred(first_source) + i, stride, 0,
+                        sources, MultiplyAdd{});
+        const T* z = rows_.centred(first_target + t) + i;
+        FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
+          if (t + r >= targets) break;
+          const V sum = splat(keep * sums[t + r]);
+          FASTMINE_UNROLL for (int v = 0; v < kVectors; ++v) {
+            T* to = out + (t + r) * stride + i + v * kLanes<T>;
+            store(to, load(to) + fma(sum, load(z + r * stride + v * kLanes<T>), -products[r][v]));
+          }
+        }
+      }
+    };
+    int64_t i = 0;
+    for (; i + kPanel <= rows_.padded_width; i += kPanel)
+      strip(std::integral_constant<int, kTileVectors>{}, i);
+    for (; i < rows_.padded_width; i += kLanes<T>) strip(std::integral_constant<int, 1>{}, i);
+  }
+
+  const DistanceRows<T>& rows_;
+  const int64_t height_;
+  Buffer<T> distances_, weights_;
+  Buffer<Tile> tiles_;
+  Buffer<T> own_;
+  int64_t begin_ = 0, end_ = 0;
+};
+
+template <class T>
+class DenseGradient {
+ public:
+  // What one task fills in. Only a swapped cost uses more than the anchors' block.
+  struct Work {
+    WeightBlock<T> anchors;
+    std::optional<WeightBlock<T>> positives;
+    std::vector<Edge> edges;
+    Tally tallies[kBlockRows];
+  };
+
+  // With `symmetric` weights, columns gain just what rows do, so the rows' gain is doubled instead.
+  DenseGradient(const DistanceRows<T>& rows, const GradientOutput<T>& output, bool symmetric)
+      : rows_(rows),
+        points_(rows.points),
+        output_(output),
+        symmetric_(symmetric),
+        first_slot_(output.first_slot(points_)),
+        slots_(output.rows ? points_.slot_count - first_slot_ : 0),
+        gradient_(slots_ * rows.stride) {
+    points_.row_team(slots_).run_ranges(
+        slots_, points_.rows_per_task(), [&](int64_t begin, int64_t end, int) {
+          std::fill(gradient_ + begin * rows.stride, gradient_ + end * rows.stride, T(0));
+        });
+  }
+
+  // Runs fill(task, work) for each task, a few at a time, and then done(work) in order.
+  template <class Fill, class Done>
+  void run(int64_t tasks, int blocks_each, Fill fill, Done done) {
+    constexpr int64_t kMostBytes = 80 << 20;
+    const Team team = points_.pair_team(points_.anchor_count);
+    const int64_t bytes_each = blocks_each * 2 * kBlockRows * rows_.row_stride * sizeof(T);
+    const int64_t room = std::max<int64_t>(kMostBytes / bytes_each, 2);
+    const int64_t at_once =
+        std::min({tasks, room, int64_t{team.size} * (room >= 2 * team.size ? 2 : 1)});
+    std::vector<Work> works;
+    works.reserve(at_once);
+    for (int64_t i = 0; i < at_once; ++i) {
+      works.push_back({WeightBlock<T>(rows_), {}, {}, {}});
+      if (blocks_each == 2) works.back().positives.emplace(rows_);
+    }
+
+    for (int64_t first = 0; first < tasks; first += at_once) {
+      const int64_t count = std::min(at_once, tasks - first);
+      auto make = [&](int64_t i, int) {
+        Work& work = works[i];
+        work.edges.clear();
+        fill(first + i, work);
+        if (slots_) work.anchors.pull_rows();
+        if (slots_ && work.positives && first_slot_ == 0) work.positives->pull_rows();
+      };
+      team.run(count, make, double(first) / tasks, double(first + count) / tasks);
+      for (int64_t i = 0; i < count; ++i) done(works[i]);
+      if (slots_) collect(works.data(), count, team);
+    }
+  }
+
+  void write(double factor) const {
+    points_.row_team(slots_).run_ranges(
+        slots_, points_.rows_per_task(), [&](int64_t begin, int64_t end, int) {
+          for (int64_t i = begin; i < end; ++i) {
+            if (!points_.holds_row(first_slot_ + i)) continue;
+            output_.write(points_, first_slot_ + i, gradient_ + i * rows_.stride,
+                          symmetric_ ? 2 * factor : factor);
+          }
+        });
+  }
+
+ private:
+  static constexpr int kPanel = DistanceRows<T>::kPanel;
+
+  void collect(const Work* works, int64_t count, const Team& team) {
+    const bool columns = !symmetric_ && first_slot_ == 0;
+    // Each thread takes a stretch of slots, and goes through the works in order.
+    const int64_t step = round_up(ceil_div(slots_, 2 * team.size), kPanel);
+    team.sized_for(columns ? kInfinity<double> : 0)
+        .run_ranges(slots_, step, [&](int64_t begin, int64_t end, int) {
+          for (const Work* work = works; work != works + count; ++work) {
+            for (int64_t i = begin; i < end; i += kPanel) {
+              T* panel = gradient_ + i * rows_.stride;
+              work->anchors.add_to(panel, first_slot_ + i, columns);
+              if (work->positives && columns) work->positives->add_to(panel, i, true);
+            }
+            auto pull = [&](int64_t slot, int64_t other, double slope) {
+              if (slot < begin || slot >= end) return;
+              points_.add_pull(gradient_ + slot * rows_.stride, slot, other, slope);
+            };
+            for (size_t e = 0; columns && e < work->edges.size(); ++e) {
+              const auto [a, b, slope] = work->edges[e];
+              pull(a, b, slope), pull(b, a, slope);
+            }
+          }
+        });
+  }
+
+  const DistanceRows<T>& rows_;
+  const Points<T>& points_;
+  const GradientOutput<T> output_;
+  const bool symmetric_;
+  const int64_t first_slot_, slots_;
+  Buffer<T> gradient_;
+};
+
+}  // namespace fastmine

@@ -1,0 +1,222 @@
+// Losses that need whole rows of distances: a block of rows is computed, a rule turns each row
+// into weights, and the block's gradient is taken before the next block overwrites it.
+#pragma once
+
+#include "dense_gradient.h"
+#include "sparse_loss.h"
+#include "triplet_rows.h"
+
+namespace fastmine {
+
+template <class T>
+class DenseLoss {
+ public:
+  DenseLoss(const Batch& batch, const Points<T>& points, const Objective& objective,
+            LossOutput<T>& output)
+      : batch_(batch), points_(points), objective_(objective), output_(output), rows_(points) {}
+
+  void run() {
+    const bool listed = batch_.listed_count >= 0;
+    if (listed) group_listed();
+    const bool swaps = !listed && objective_.mining == Mining::kBand && objective_.triplets.swap;
+    const bool symmetric =
+        !listed && objective_.mining == Mining::kPairs && points_.alone && !output_.weighted();
+
+    // With a swap, a block of anchors is a task for each block of references that it needs.
+    const int64_t blocks = ceil_div(points_.anchor_count, kBlockRows);
+    Buffer<int64_t> first_task(blocks + 1, 0);
+    for (int64_t b = 0; b < blocks; ++b) {
+      const auto [begin, end] = positive_span(b * kBlockRows);
+      first_task[b + 1] =
+          first_task[b] + (swaps ? std::max<int64_t>(1, ceil_div(end - begin, kBlockRows)) : 1);
+    }
+
+    DenseGradient<T> gradient(rows_, output_.gradient, symmetric);
+    auto fill = [&](int64_t task, Work& work) {
+      const int64_t block =
+          std::upper_bound(first_task + 0, first_task + blocks, task) - first_task - 1;
+      const int64_t first = block * kBlockRows,
+                    count = std::min(kBlockRows, points_.anchor_count - first);
+      const auto [begin, end] =
+          !listed && only_positives() ? positive_span(first) : Span{0, points_.ref_count};
+      work.anchors.reset(points_.first_anchor + first, count, begin, end);
+      work.anchors.compute_distances();
+      std::fill_n(work.tallies, count, Tally{});
+      if (listed) return fill_listed(first, work);
+      if (objective_.mining == Mining::kPairs) return fill_pairs(first, work);
+      if (swaps) prepare_rivals(first, task - first_task[block], *work.positives);
+      fill_triplets(first, task == first_task[block], work);
+    };
+    auto done = [&](const Work& work) {
+      for (int64_t r = 0; r < work.anchors.count; ++r) {
+        output_.add(work.tallies[r]);
+        output_.add_cost(work.anchors.first - points_.first_anchor + r, work.tallies[r].cost);
+      }
+    };
+    gradient.run(first_task[blocks], swaps ? 2 : 1, fill, done);
+    gradient.write(output_.write());
+  }
+
+ private:
+  using Work = typename DenseGradient<T>::Work;
+  using Span = std::pair<int64_t, int64_t>;
+
+  bool only_positives() const {
+    return objective_.mining == Mining::kPairs &&
+           objective_.pairs.negatives_within == -kInfinity<double>;
+  }
+
+  // The slots that hold the positives of the block of anchors that starts at `first`.
+  Span positive_span(int64_t first) const {
+    if (points_.multi_hot()) return {0, points_.ref_count};
+    const int64_t last = std::min(first + kBlockRows, points_.anchor_count) - 1;
+    return {points_.anchors[first].begin, points_.anchors[last].end};
+  }
+
+  void apply_anchor_weight(int64_t anchor, T* weights) const {
+    if (!output_.weighted()) return;
+    const T weight = output_.weight(anchor);
+    for (int64_t j = 0; j < rows_.padded_count; j += kLanes<T>)
+      store(weights + j, load(weights + j) * weight);
+  }
+
+  void fill_pairs(int64_t first, Work& work) const {
+    const PairRule& rule = objective_.pairs;
+    AnchorRow<T> row(rows_);
+    Buffer<T> positive_weights(row.length + kLanes<T>);
+    if (only_positives()) work.anchors.clear_weights();
+    for (int64_t r = 0; r < work.anchors.count; ++r) {
+      T* weights = work.anchors.weights(r);
+      row.visit(first + r, work.anchors.distances(r), [&] {
+        Tally& tally = work.tallies[r];
+        if (!only_positives())
+          tally = pair_costs(rule, false, row.to_negatives, row.length, weights);
+        tally +=
+            pair_costs(rule, true, row.to_positives.data(), row.positives, positive_weights.data());
+        row.scatter_positives(positive_weights, weights);
+      });
+      apply_anchor_weight(first + r, weights);
+    }
+  }
+
+  void prepare_rivals(int64_t first_anchor, int64_t number, WeightBlock<T>& rivals) const {
+    const auto [begin, end] = positive_span(first_anchor);
+    const int64_t first = begin + number * kBlockRows;
+    rivals.reset(first, std::min(kBlockRows, end - first), 0, points_.ref_count);
+    rivals.compute_distances();
+    rivals.clear_weights();
+  }
+
+  void fill_triplets(int64_t first, bool count_left_out, Work& work) const {
+    const TripletRule& rule = objective_.triplets;
+    AnchorRow<T> row(rows_);
+    TripletRows<T> triplets(row, rule);
+    for (int64_t r = 0; r < work.anchors.count; ++r) {
+      T* weights = work.anchors.weights(r);
+      Tally& tally = work.tallies[r];
+      row.visit(first + r, work.anchors.distances(r), [&] {
+        const bool complete = row.positives && row.negatives;
+        if (complete && objective_.mining == Mining::kBand && !rule.soft && !rule.swap) {
+          tally = triplets.band(weights);
+          return apply_anchor_weight(row.anchor, weights);
+        }
+        std::fill_n(weights, row.length, T(0));
+        if (!complete) {
+          tally.left_out = count_left_out;
+        } else if (objective_.mining == Mining::kSemihard) {
+          const int32_t* negatives = triplets.semihard_negatives();
+          for (int64_t p = 0; p < row.positives; ++p) {
+            add_triplet({row.anchor, row.positive_slots[p], negatives[p]}, row.to_positives[p],
+                        row.to_negatives[negatives[p]], weights, tally, work);
+          }
+        } else {
+          visit_band(row, triplets, weights, tally, work);
+        }
+      });
+    }
+  }
+
+  void visit_band(const AnchorRow<T>& row, const TripletRows<T>& triplets, T* weights, Tally& tally,
+                  Work& work) const {
+    const T weight = output_.weight(row.anchor);
+    for (int64_t p = 0; p < row.positives; ++p) {
+      if (!work.positives) {
+        tally += triplets.template visit_band<true, false>(p, weight, weights, nullptr, nullptr);
+        continue;
+      }
+      const int64_t r = row.positive_slots[p] - work.positives->first;
+      if (r < 0 || r >= work.positives->count) continue;
+      T *rivals = work.positives->distances(r), *rival_weights = work.positives->weights(r);
+      tally += objective_.triplets.soft ? triplets.template visit_band<true, true>(
+                                              p, weight, weights, rivals, rival_weights)
+                                        : triplets.template visit_band<false, true>(
+                                              p, weight, weights, rivals, rival_weights);
+    }
+  }
+
+  void add_triplet(Item item, double to_positive, double to_negative, T* weights, Tally& tally,
+                   Work& work) const {
+    const TripletRule& rule = objective_.triplets;
+    double rival = to_negative;
+    if (rule.swap) {
+      // Both by the same arithmetic, so that a tie is seen as one.
+      to_negative = points_.distance(points_.first_anchor + item.anchor, item.last);
+      to_positive = points_.distance(points_.first_anchor + item.anchor, item.first);
+      rival = std::min(to_negative, points_.distance(item.first, item.last));
+    }
+    const double slope =
+        output_.weight(item.anchor) * tally.add_triplet(rule, to_positive, to_negative, rival);
+    weights[item.first] += slope;
+    if (rival == to_negative) {
+      weights[item.last] -= slope;
+    } else if (slope != 0) {
+      work.edges.push_back({int32_t(item.first), int32_t(item.last),
+                            -slope * distance_slope(rival, points_.metric)});
+    }
+  }
+
+  void group_listed() {
+    const int64_t count = batch_.listed_count, anchors = points_.anchor_count;
+    listed_starts_ = Buffer<int64_t>(anchors + 1, 0);
+    listed_ = Buffer<Partners>(count);
+    for (int64_t i = 0; i < count; ++i) ++listed_starts_[batch_.listed[i]];
+    std::partial_sum(listed_starts_ + 0, listed_starts_ + anchors + 1, listed_starts_ + 0);
+    for (int64_t i = 0; i < count; ++i) {
+      const Item item = listed_item(batch_, i);
+      listed_[--listed_starts_[item.anchor]] = {int32_t(item.first), int32_t(item.last)};
+    }
+  }
+
+  void fill_listed(int64_t first, Work& work) const {
+    work.anchors.clear_weights();
+    for (int64_t r = 0; r < work.anchors.count; ++r) {
+      const int64_t anchor = first + r;
+      const T* d = work.anchors.distances(r);
+      T* weights = work.anchors.weights(r);
+      Tally tally;
+      for (int64_t i = listed_starts_[anchor]; i < listed_starts_[anchor + 1]; ++i) {
+        const auto [one, last] = listed_[i];
+        if (objective_.mining == Mining::kPairs) {
+          weights[one] += output_.weight(anchor) * add_pair(objective_.pairs, last, d[one], tally);
+        } else {
+          add_triplet({anchor, one, last}, d[one], d[last], weights, tally, work);
+        }
+      }
+      work.tallies[r] = tally;
+    }
+  }
+
+  struct Partners {
+    int32_t first, last;
+  };
+
+  const Batch& batch_;
+  const Points<T>& points_;
+  const Objective& objective_;
+  LossOutput<T>& output_;
+  const DistanceRows<T> rows_;
+  Buffer<int64_t> listed_starts_;  // by anchor
+  Buffer<Partners> listed_;
+};
+
+}  // namespace fastmine

@@ -1,0 +1,166 @@
+// Whole rows of the distance matrix, each entry accurate relative to itself.
+//
+// With z = u − centre, an entry comes from the cheapest of three forms that is safe for it:
+//   1. |zᵢ|² + |zⱼ|² − 2zᵢ·zⱼ, unless that has cancelled;
+//   2. Σ(zᵢ − zⱼ)², unless the pair is so close that rounding z itself matters;
+//   3. the exact distance.
+// The choice depends on the pair alone, so equal rows get equal distances, and ties stay ties.
+#pragma once
+
+#include "cpu/tile.h"
+#include "points.h"
+
+namespace fastmine {
+
+// The rows of the matrix that a thread works on at a time.
+constexpr int64_t kBlockRows = 8 * kTileRows;
+
+template <class T>
+class DistanceRows {
+ public:
+  static constexpr int kPanel = kTileVectors * kLanes<T>;
+  // Shares of |zᵢ|² + |zⱼ|² below which a squared distance is cancelled, and close.
+  static constexpr T kCancelled = 0.25, kClose = 1.0 / 512;
+
+  explicit DistanceRows(const Points<T>& points)
+      : points(points),
+        padded_width(round_up(points.width, kLanes<T>)),
+        stride(spread_over_cache(padded_width)),
+        padded_count(round_up(points.ref_count, kPanel)),
+        row_stride(spread_over_cache(padded_count)),
+        squares(round_up(points.slot_count, kSlotAlignment), T(NAN)),  // no padding is ever close
+        centred_(points.slot_count * stride),
+        panels_(padded_count * points.width) {
+    if (sizeof(T) == 4 && (points.largest_square > 1e28 || points.smallest_square < 1e-24)) {
+      throw NeedsDouble{};
+    }
+    auto prepare = [&](int64_t begin, int64_t end, int) {
+      for (int64_t slot = begin; slot < end; ++slot) {
+        if (points.holds_row(slot)) centre_row(slot);
+      }
+      if (begin >= points.ref_count) return;
+      transpose_to_panel<kPanel>(centred(begin), stride, std::min(end, points.ref_count) - begin,
+                                 points.width, panels_ + begin * points.width);
+    };
+    points.row_team(points.slot_count).run_ranges(points.slot_count, kPanel, prepare);
+  }
+
+  const T* centred(int64_t slot) const { return centred_ + slot * stride; }
+
+  // Writes d(slots[r], j) to out[r·out_stride + j] for `count` ≤ kBlockRows slots, and for the
+  // panels of references that meet [begin, end).
+  void compute(const int32_t* slots, int64_t count, T* out, int64_t out_stride, int64_t begin,
+               int64_t end) const {
+    int32_t padded_slots[kBlockRows];
+    const T* rows[kBlockRows];
+    for (int64_t r = 0; r < round_up(count, kTileRows); ++r) {
+      padded_slots[r] = slots[std::min(r, count - 1)];
+      rows[r] = centred(padded_slots[r]);
+    }
+    for (int64_t column = begin / kPanel * kPanel; column < end; column += kPanel) {
+      for (int64_t first = 0; first < count; first += kTileRows) {
+        Tile tile;
+        const int64_t height = std::min<int64_t>(kTileRows, count - first);
+        distance_tile(rows + first, padded_slots + first, height, column, tile);
+        const int64_t columns = std::min<int64_t>(kPanel, points.ref_count - column);
+        for (int64_t r = 0; r < height; ++r) {
+          each_vector<kLanes<T>>(columns, [&](int64_t i, int64_t n) {
+            store_first(out + (first + r) * out_stride + column + i, tile[r][i / kLanes<T>], n);
+          });
+        }
+      }
+    }
+  }
+
+  const Points<T>& points;
+  const int64_t padded_width, stride;      // of a centred row
+  const int64_t padded_count, row_stride;  // of a row of distances
+  Buffer<T> squares;                       // |z|² for each slot
+
+ private:
+  using V = Vec<T>;
+  using Tile = V[kTileRows][kTileVectors];
+  // Short chains of additions keep the rounding error near 1e-6 at any width.
+  static constexpr int64_t kChain = 64;
+  // In so few dimensions, most tiles hold a cancelled pair.
+  static constexpr int64_t kAlwaysDirect = 16;
+
+  // Rows that are a multiple of 1 KB apart would share a few cache sets.
+  static int64_t spread_over_cache(int64_t length) {
+    return length * sizeof(T) % 1024 ? length : length + 64 / sizeof(T);
+  }
+
+  void centre_row(int64_t slot) {
+    T* z = centred_ + slot * stride;
+    store(z + padded_width - kLanes<T>, V{});
+    const Point<T> point = points[slot];
+    squares[slot] = sum_squares(points.width, [&](int64_t i, int64_t n) {
+      const Vec<double> exact = points.centred(point, i, n);
+      store(z + i, narrow<T>(exact));
+      return exact;
+    });
+  }
+
+  template <class Step>
+  __attribute__((noinline)) void sum_tile(const T* const* rows, int64_t column, Tile& tile,
+                                          Step step) const {
+    for (int64_t begin = 0; begin < points.width; begin += kChain) {
+      Tile sums;
+      accumulate_tile(sums, rows, 1, panels_ + column * points.width, kPanel, begin,
+                      std::min(points.width, begin + kChain), step);
+      FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
+        FASTMINE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          tile[r][v] = begin ? tile[r][v] + sums[r][v] : sums[r][v];
+        }
+      }
+    }
+  }
+
+  void distance_tile(const T* const* rows, const int32_t* slots, int64_t height, int64_t column,
+                     Tile& tile) const {
+    auto each_entry = [&](auto body) {
+      for (int r = 0; r < height; ++r) {
+        FASTMINE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          body(r, v, load(squares + column + v * kLanes<T>) + squares[slots[r]]);
+        }
+      }
+    };
+    if (points.metric == Metric::kDot) {
+      sum_tile(rows, column, tile, MultiplyAdd{});
+      return each_entry([&](int r, int v, V) { tile[r][v] = -tile[r][v]; });
+    }
+
+    const bool always_direct = points.width <= kAlwaysDirect;
+    uint32_t cancelled = always_direct;
+    if (!always_direct) {
+      sum_tile(rows, column, tile, MultiplyAdd{});
+      each_entry([&](int r, int v, V both) {
+        tile[r][v] = fma(tile[r][v], splat(T(-2)), both);
+        cancelled |= bits(tile[r][v] < both * kCancelled);
+      });
+    }
+    uint64_t close[kTileRows] = {};
+    if (cancelled) {
+      Tile direct;
+      sum_tile(rows, column, direct, [](V sum, V a, V b) { return fma(a - b, a - b, sum); });
+      each_entry([&](int r, int v, V both) {
+        tile[r][v] = always_direct ? direct[r][v]
+                                   : (tile[r][v] < both * kCancelled ? direct[r][v] : tile[r][v]);
+        close[r] |= uint64_t{bits(tile[r][v] < both * kClose)} << (v * kLanes<T>);
+      });
+    }
+    if (points.metric == Metric::kEuclidean) {
+      each_entry([&](int r, int v, V) { tile[r][v] = vsqrt(tile[r][v]); });
+    }
+    for (int r = 0; cancelled && r < height; ++r) {
+      each_bit(close[r], [&](int bit) {
+        tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.distance(slots[r], column + bit);
+      });
+    }
+  }
+
+  Buffer<T> centred_;
+  Buffer<T> panels_;
+};
+
+}  // namespace fastmine

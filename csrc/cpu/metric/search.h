@@ -1,0 +1,193 @@
+// Picks and neighbours: the integer filter first, and whole rows for the anchors that it cannot
+// narrow down. Results do not depend on which threads did what, since the filter never loses the
+// true answer.
+#pragma once
+
+#include "anchor_row.h"
+#include "podium_scan.h"
+#include "shortlist_scan.h"
+
+namespace fastmine {
+
+// The slots of an anchor's positive and negative, or −1.
+struct Picks {
+  int32_t positive, negative;
+};
+
+constexpr Pick kFarthest{true, -kInfinity<double>, kInfinity<double>, false};
+constexpr Pick kNearest{false, -kInfinity<double>, kInfinity<double>, false};
+
+template <class T>
+bool filter_applies(const Points<T>& points) {
+  return points.metric != Metric::kDot && !points.multi_hot();
+}
+
+template <class T>
+Picks pick_from_row(const AnchorRow<T>& row, const Pick& positive, const Pick& negative) {
+  auto pick_positive = [&](T below) {
+    return row.pick_positive(positive.farthest, less_than<T>(positive.low),
+                             std::min(below, at_most<T>(positive.high)));
+  };
+  auto pick_negative = [&](T from) {
+    return row.pick_negative(negative.farthest, std::max(from, less_than<T>(negative.low)),
+                             at_most<T>(negative.high));
+  };
+  if (positive.semihard) {
+    const auto n = pick_negative(-kInfinity<T>);
+    return {n.slot < 0 ? -1 : pick_positive(n.distance).slot, n.slot};
+  }
+  const auto p = pick_positive(kInfinity<T>);
+  if (!negative.semihard) return {p.slot, pick_negative(-kInfinity<T>).slot};
+  return {p.slot, p.slot < 0 ? -1 : pick_negative(next_above(p.distance)).slot};
+}
+
+template <class T>
+void pick_from_rows(const Points<T>& points, const int32_t* anchors, int64_t count,
+                    const Pick& positive, const Pick& negative, Picks* picks, double from) {
+  auto make_visitor = [&](const AnchorRow<T>& row) {
+    return [&] { picks[row.anchor] = pick_from_row(row, positive, negative); };
+  };
+  visit_rows(DistanceRows<T>(points), anchors, count, make_visitor, from, 1);
+}
+
+template <class T>
+class HardestSearch {
+ public:
+  explicit HardestSearch(const Points<T>& points)
+      : points_(points),
+        quantized_(points),
+        scan_(points, quantized_, points.pair_team(points.anchor_count)) {}
+
+  // Fills in the picks that it can, and returns the anchors that need their whole row.
+  std::vector<int32_t> run(Picks* picks) const {
+    const int64_t count = points_.anchor_count;
+    points_.row_team(count).run_ranges(
+        count, points_.rows_per_task(), [&](int64_t begin, int64_t end, int) {
+          for (int64_t a = begin; a < end; ++a) {
+            picks[a] = {settle(a, PodiumScan::kPositives), settle(a, PodiumScan::kNegatives)};
+            if (picks[a].positive == kUnsettled) picks[a].positive = search_class(a);
+          }
+        });
+
+    std::vector<Query> queries;
+    std::vector<int32_t> rest;
+    for (int32_t a = 0; a < count; ++a) {
+      if (picks[a].positive == kUnsettled) {
+        rest.push_back(a);
+      } else if (picks[a].negative == kUnsettled) {
+        queries.push_back({a, limit(a, PodiumScan::kNegatives)});
+      }
+    }
+    if (queries.empty()) return rest;
+    auto found = [&](int32_t a, const Neighbor* nearest) { picks[a].negative = nearest->slot; };
+    const auto crowded = ShortlistScan<T>(points_, quantized_, 1).run(queries, found, 0.9, 0.95);
+    rest.insert(rest.end(), crowded.begin(), crowded.end());
+    return rest;
+  }
+
+ private:
+  static constexpr int32_t kUnsettled = -2;
+
+  // The largest key that the true winner can have.
+  int32_t limit(int64_t anchor, PodiumScan::Side side) const {
+    const int32_t best = PodiumScan::key_of(scan_.winners(anchor, side).place[0]);
+    if (side == PodiumScan::kNegatives) return quantized_.nearer_limit(best, PodiumScan::kKeyError);
+    return ~quantized_.farther_limit(~best, PodiumScan::kKeyError);
+  }
+
+  // The true winner is on the podium if the last place is out of the running.
+  int32_t settle(int64_t anchor, PodiumScan::Side side) const {
+    static_assert(kPlaces == 3);
+    const auto [first, second, third] = scan_.winners(anchor, side).place;
+    if (PodiumScan::key_of(first) == PodiumScan::kNobody) return -1;
+    const int32_t most = limit(anchor, side);
+    if (PodiumScan::key_of(second) > most) return PodiumScan::slot_of(first);
+    if (PodiumScan::key_of(third) <= most) return kUnsettled;
+    const double sign = side == PodiumScan::kPositives ? -1 : 1;
+    return std::min(measured(points_, anchor, PodiumScan::slot_of(first), sign),
+                    measured(points_, anchor, PodiumScan::slot_of(second), sign))
+        .slot;
+  }
+
+  int32_t search_class(int64_t anchor) const {
+    const auto [begin, end, own] = points_.anchors[anchor];
+    if (end - begin > refinement_budget(points_)) return kUnsettled;
+    Neighbor farthest{kInfinity<double>, INT32_MAX, -1};
+    for (int32_t slot = begin; slot < end; ++slot) {
+      if (slot != own) farthest = std::min(farthest, measured(points_, anchor, slot, -1));
+    }
+    return farthest.slot;
+  }
+
+  const Points<T>& points_;
+  const Quantized quantized_;
+  const PodiumScan scan_;
+};
+
+template <class T>
+Buffer<Picks> find_picks(const Points<T>& points, const Pick& positive, const Pick& negative) {
+  auto same = [](const Pick& a, const Pick& b) {
+    return a.farthest == b.farthest && a.low == b.low && a.high == b.high && !a.semihard;
+  };
+  Buffer<Picks> picks(points.anchor_count);
+  if (filter_applies(points) && same(positive, kFarthest) && same(negative, kNearest)) {
+    const auto rest = HardestSearch<T>(points).run(picks);
+    if (rest.empty()) return picks;
+    pick_from_rows(points, rest.data(), rest.size(), positive, negative, picks, 0.95);
+  } else {
+    pick_from_rows(points, nullptr, points.anchor_count, positive, negative, picks, 0);
+  }
+  return picks;
+}
+
+// Calls found(anchor, its k nearest references in order) for each anchor of an unlabelled batch.
+template <class T, class Found>
+void find_neighbors(const Points<T>& points, int64_t k, Found found) {
+  const int64_t count = points.anchor_count;
+  if (k == 1) {
+    const Buffer<Picks> picks = find_picks(points, kFarthest, kNearest);
+    points.row_team(count).run_ranges(
+        count, points.rows_per_task(), [&](int64_t begin, int64_t end, int) {
+          for (int64_t a = begin; a < end; ++a) {
+            const Neighbor nearest = measured(points, a, picks[a].negative);
+            found(a, &nearest);
+          }
+        });
+    return;
+  }
+
+  std::vector<int32_t> rest(count);
+  std::iota(rest.begin(), rest.end(), 0);
+  const bool filtered = filter_applies(points) && k <= refinement_budget(points);
+  if (filtered) {
+    std::vector<Query> queries(count);
+    for (int32_t a = 0; a < count; ++a) queries[a].anchor = a;
+    rest = ShortlistScan<T>(points, Quantized(points), k).run(queries, found, 0, 0.95);
+    if (rest.empty()) return;
+  }
+  auto make_visitor = [&](const AnchorRow<T>& row) {
+    return [&, neighbors = Buffer<Neighbor>(points.ref_count)] {
+      // Whenever twice k have gathered, only the better half stays, and sets the bar for more.
+      int64_t size = 0;
+      T bar = kInfinity<T>;
+      auto keep_best = [&] {
+        std::nth_element(neighbors + 0, neighbors + k - 1, neighbors + size);
+        size = k;
+        bar = neighbors[k - 1].distance;
+      };
+      for (int64_t j = 0; j < row.length; j += kLanes<T>) {
+        each_bit(bits(load(row.to_negatives + j) < bar), [&](int bit) {
+          neighbors[size++] = {row.to_negatives[j + bit], int32_t(j + bit), int32_t(j + bit)};
+        });
+        if (size >= 2 * k) keep_best();
+      }
+      keep_best();
+      std::sort(neighbors + 0, neighbors + k);
+      found(row.anchor, neighbors.data());
+    };
+  };
+  visit_rows(DistanceRows<T>(points), rest.data(), rest.size(), make_visitor, filtered ? 0.95 : 0,
+             1);
+}
+
+}  // namespace fastmine

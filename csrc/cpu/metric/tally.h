@@ -1,0 +1,55 @@
+// The sums that a loss and its statistics are made from.
+#pragma once
+
+#include "api.h"
+#include "cpu/simd.h"
+
+namespace fastmine {
+
+struct Tally {
+  double cost = 0, mined = 0, active = 0, left_out = 0;
+  double distances[2] = {}, counts[2] = {};  // of positives, and of negatives
+
+  void operator+=(const Tally& other) {
+    cost += other.cost, mined += other.mined, active += other.active, left_out += other.left_out;
+    for (int side : {0, 1})
+      distances[side] += other.distances[side], counts[side] += other.counts[side];
+  }
+
+  // Counts triplets whose distances to positives, and to negatives, have these sums.
+  void add_triplets(double count, double to_positives, double to_negatives) {
+    mined += count, counts[0] += count, counts[1] += count;
+    distances[0] += to_positives, distances[1] += to_negatives;
+  }
+
+  // Counts one triplet, whose cost uses `rival` for the negative's distance; returns its slope.
+  double add_triplet(const TripletRule& rule, double to_positive, double to_negative,
+                     double rival) {
+    const Cost<double> own = triplet_cost(rule.margin - (rival - to_positive), rule.soft);
+    add_triplets(1, to_positive, to_negative);
+    cost += own.value, active += own.active;
+    return own.slope;
+  }
+};
+
+// A running sum of vectors, kept in doubles.
+template <class T>
+class WideSum {
+ public:
+  FASTMINE_INLINE void operator+=(Vec<T> terms) {
+    T lanes[kLanes<T>];
+    store(lanes, terms);
+    FASTMINE_UNROLL for (int i = 0; i < kParts; ++i) parts_[i] +=
+        load_as_double(lanes + i * kLanes<double>);
+  }
+
+  double total() const {
+    return lane_sum(kParts == 1 ? parts_[0] : parts_[0] + parts_[kParts - 1]);
+  }
+
+ private:
+  static constexpr int kParts = sizeof(double) / sizeof(T);
+  Vec<double> parts_[kParts] = {};
+};
+
+}  // namespace fastmine

@@ -1,0 +1,187 @@
+// The triplet rules, for one anchor's row: what they mine, its cost, and wⱼ = ∂cost/∂d(anchor, j).
+//
+// With the positives sorted, a negative forms a triplet of any kind with a run of them, which its
+// rank gives. So a row costs M·log P steps, and no triplet is visited. Only a soft or swapped cost
+// over a band needs the visits.
+#pragma once
+
+#include "anchor_row.h"
+#include "cpu/exponential.h"
+#include "ranks.h"
+#include "tally.h"
+
+namespace fastmine {
+
+// Every method needs an anchor with a positive and a negative.
+template <class T>
+class TripletRows {
+ public:
+  TripletRows(const AnchorRow<T>& row, const TripletRule& rule)
+      : row_(row), rule_(rule), order_(row.length) {}
+
+  // For each of the row's positives, the slot of the nearest farther negative, or of the farthest.
+  const int32_t* semihard_negatives() {
+    const int64_t count = row_.positives;
+    sort_order(row_.to_positives.data(), count, order_);
+    Search& search = search_at(kLow);
+    set_thresholds(search, [](double d) { return at_most<T>(d); });
+    search.ranks.find(row_.to_negatives, search.thresholds, count);
+
+    // The nearest negative in each gap between positives. Those of rank 0 are of no use.
+    Buffer<T> nearest(count + 1, std::numeric_limits<T>::max());
+    Buffer<int32_t> slots(count + 1, -1);
+    nearest[0] = -kInfinity<T>;
+    const Int<T>* ranks = search.ranks.of;
+    const T* d = row_.to_negatives;
+    const int32_t* row_of = row_.points.row_of;
+    for (int64_t j = 0, n = row_.points.ref_count; j < n; ++j) {
+      const Int<T> gap = ranks[j];
+      if (d[j] > nearest[gap]) [[likely]]
+        continue;
+      if (d[j] == nearest[gap] && slots[gap] >= 0 && row_of[j] > row_of[slots[gap]]) continue;
+      nearest[gap] = d[j], slots[gap] = j;
+    }
+
+    int32_t* picks = search.ranks.below;
+    int32_t pick = slots[count];
+    if (pick < 0) pick = row_.pick_negative(true, -kInfinity<T>, kInfinity<T>).slot;
+    for (int64_t k = count; k > 0; --k) {
+      if (slots[k] >= 0) pick = slots[k];
+      picks[order_[k - 1]] = pick;
+    }
+    return picks;
+  }
+
+  // The hinge over low < g ≤ high. Writes all the weights.
+  Tally band(T* weights) {
+    const int64_t count = row_.positives;
+    sort_order(row_.to_positives.data(), count, order_);
+    // A triplet is mined between the ends kLow and kHigh, and active between kLow and kActive.
+    const Ranks<T>* low = nullptr;
+    const Ranks<T>* high = nullptr;
+    if (rule_.low > -kInfinity<double>) low = rank(kLow, [&](double d) { return low_end(d); });
+    const Ranks<T>* active = rank(
+        kActive, [&](double d) { return std::min(high_end(d), less_than<T>(d + rule_.margin)); });
+    if (rule_.high < kInfinity<double>) {
+      bool same = true;
+      for (int64_t k = 0; k < count; ++k)
+        same &= high_end(sorted(k)) == searches_[kActive]->thresholds[k];
+      high = same ? active : rank(kHigh, [&](double d) { return high_end(d); });
+    }
+
+    WideSum<T> mined_distances, active_distances;
+    const Mask<T> all = splat<Int<T>>(count), none{};
+    for (int64_t j = 0; j < row_.length; j += kLanes<T>) {
+      const Vec<T> raw = load(row_.to_negatives + j);
+      const Vec<T> d = raw < kInfinity<T> ? raw : Vec<T>{};
+      const Mask<T> from = low ? load(low->of + j) : all;
+      auto partners = [&](Mask<T> end) {
+        return __builtin_convertvector(vmax(from - end, none), Vec<T>);
+      };
+      const Vec<T> active_partners = partners(load(active->of + j));
+      store(weights + j, -active_partners);
+      active_distances += active_partners * d;
+      mined_distances += partners(high ? load(high->of + j) : none) * d;
+    }
+
+    Tally tally;
+    tally.add_triplets(0, 0, mined_distances.total());
+    for (int64_t k = 0; k < count; ++k) {
+      const int64_t from = low ? low->below[k] : 0;
+      const double mined = std::max<int64_t>(0, (high ? high->below[k] : row_.negatives) - from);
+      const double costly = std::max<int64_t>(0, active->below[k] - from);
+      weights[row_.positive_slots[order_[k]]] = costly;
+      tally.add_triplets(mined, mined * sorted(k), 0);
+      tally.active += costly;
+      tally.cost += costly * sorted(k);
+    }
+    tally.cost = std::max(0.0, tally.cost - active_distances.total() + tally.active * rule_.margin);
+    return tally;
+  }
+
+  // Visits the band's triplets with the row's positive number p, and adds `weight` times its own to
+  // the weights. With
+  // `Swap`, `rivals` is that positive's own row of distances, and has weights too.
+  template <bool Soft, bool Swap>
+  Tally visit_band(int64_t p, T weight, T* weights, const T* rivals, T* rival_weights) const {
+    using V = Vec<T>;
+    const T to_positive = row_.to_positives[p], margin = rule_.margin;
+    const T low = low_end(to_positive), high = high_end(to_positive);
+    const T corner = less_than<T>(to_positive + rule_.margin);
+    const T* to_negatives = row_.to_negatives;
+    WideSum<T> costs, slopes, distances;
+    Mask<T> mined{};
+    for (int64_t begin = 0; begin < row_.length; begin += kShortRun) {
+      V cost_sum{}, slope_sum{}, distance_sum{};
+      for (int64_t j = begin; j < std::min(row_.length, begin + kShortRun); j += kLanes<T>) {
+        const V d = load(to_negatives + j);
+        const Mask<T> in_band = (d >= low ? d : high) < high;
+        const V rival = Swap ? vmin(load(rivals + j), d) : d;
+        const V excess = (to_positive - rival) + margin;
+        V cost = vmax(excess, V{}), slope = rival < corner ? splat(T(1)) : V{};
+        if (Soft) {
+          const V small = exp_nonpositive(vmin(excess, -excess));
+          cost += log1p_unit(small);
+          slope = (excess > 0 ? splat(T(1)) : small) / (1 + small);
+        }
+        slope = in_band ? slope : V{};
+        cost_sum += slope > 0 ? cost : V{};
+        slope_sum += slope;
+        distance_sum += in_band ? d : V{};
+        mined -= in_band;
+        const V swapped = Swap ? (rival < d ? slope : V{}) : V{};
+        store(weights + j, load(weights + j) - weight * (slope - swapped));
+        if (Swap) store(rival_weights + j, load(rival_weights + j) - weight * swapped);
+      }
+      costs += cost_sum, slopes += slope_sum, distances += distance_sum;
+    }
+    Tally tally;
+    const double count = lane_sum(mined);
+    tally.add_triplets(count, count * to_positive, distances.total());
+    tally.cost = costs.total();
+    tally.active = Soft ? count : slopes.total();
+    weights[row_.positive_slots[p]] += weight * slopes.total();
+    return tally;
+  }
+
+  // A negative is in the band of a positive at distance d if low_end(d) ≤ its own < high_end(d).
+  T low_end(double d) const { return at_most<T>(d + rule_.low); }
+  T high_end(double d) const { return at_most<T>(d + rule_.high); }
+
+ private:
+  static constexpr int64_t kShortRun = 32 * kLanes<T>;  // summed in T, with no harm
+  enum End { kLow, kActive, kHigh };
+
+  struct Search {
+    explicit Search(int64_t length) : thresholds(length), ranks(length) {}
+    Buffer<T> thresholds;
+    Ranks<T> ranks;
+  };
+
+  double sorted(int64_t k) const { return row_.to_positives[order_[k]]; }
+
+  Search& search_at(End end) {
+    return searches_[end] ? *searches_[end] : searches_[end].emplace(row_.length);
+  }
+
+  template <class Threshold>
+  void set_thresholds(Search& search, Threshold threshold) const {
+    for (int64_t k = 0; k < row_.positives; ++k) search.thresholds[k] = threshold(sorted(k));
+  }
+
+  template <class Threshold>
+  const Ranks<T>* rank(End end, Threshold threshold) {
+    Search& search = search_at(end);
+    set_thresholds(search, threshold);
+    search.ranks.find(row_.to_negatives, search.thresholds, row_.positives);
+    search.ranks.count_below(row_.positives);
+    return &search.ranks;
+  }
+
+  const AnchorRow<T>& row_;
+  const TripletRule rule_;
+  Buffer<int32_t> order_;  // of the positives, nearest first
+  std::optional<Search> searches_[3];
+};
+
+}  // namespace fastmine
