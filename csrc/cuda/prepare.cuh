@@ -114,11 +114,17 @@ class CentredRow {
 // shuffles the columns.
 __device__ inline void store_direction(const Workspace& space, int row, int pair, unsigned halves) {
   const int blocks = space.pairs / 16, block = pair / 16;  // of 32 columns
-  const int lane = row % 8 * 4 + pair % 16 / 4, word = pair % 4;
-  space.candidates[(int64_t(row / 8) * blocks + block) * kLanes + lane].words[word] = halves;
+  const int quarter = pair % 16 / 4, word = pair % 4;
+
   const int64_t product =
       ((int64_t(row / kStrip) * blocks + block) * 2 + word / 2) * 2 + row / 16 % 2;
-  space.anchors[product * kLanes + lane].words[word % 2 * 2 + row / 8 % 2] = halves;
+  space.anchors[product * kLanes + row % 8 * 4 + quarter].words[word % 2 * 2 + row / 8 % 2] =
+      halves;
+
+  // A tile of candidates holds two members each of four groups.
+  const int place = row / kTurnRows * kTurnRows + 2 * (row % kGroups) + row / kGroups % 2;
+  const int64_t tile = int64_t(place / 8) * blocks + block;
+  space.candidates[tile * kLanes + place % 8 * 4 + quarter].words[word] = halves;
 }
 
 template <class T>

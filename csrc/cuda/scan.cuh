@@ -24,9 +24,8 @@ struct ScanArguments {
   Workspace space;
 };
 
-inline int scan_blocks(const Workspace& space) {
-  return space.padded_rows / kStrip * kSlices / kWarps;
-}
+FASTMINE_SHARED int strip_count(const Workspace& space) { return divide_up(space.rows, kStrip); }
+inline int scan_blocks(const Workspace& space) { return strip_count(space) * kSlices / kWarps; }
 
 struct ScannedRow {
   Outline outline;
@@ -91,10 +90,10 @@ __device__ inline void admit(Leaders& leaders, float key) {
 __global__ void __launch_bounds__(kThreads, 1) scan_bounds(const ScanArguments arguments) {
   const Workspace& space = arguments.space;
   // The warps of a block share their candidates, which then come from the L1 cache.
-  const int strips = space.padded_rows / kStrip, task = blockIdx.x * kWarps + warp_index();
+  const int strips = strip_count(space), task = blockIdx.x * kWarps + warp_index();
   const int slice = task / strips, strip = task % strips;
-  const int first_anchor = strip * kStrip + lane_index() / 4, quarter = lane_index() % 4;
-  const int tile_count = divide_up(space.rows, kTileRows);
+  const int first_anchor = strip * kStrip + lane_index() / 4, group = 4 * slice + lane_index() % 4;
+  const int turns = divide_up(space.rows - 4 * slice, kTurnRows);
 
   ScannedRow anchors[kAnchorTiles];
   Leaders positives[kAnchorTiles], negatives[kAnchorTiles];
@@ -105,14 +104,15 @@ __global__ void __launch_bounds__(kThreads, 1) scan_bounds(const ScanArguments a
   }
 
 #pragma unroll 1
-  for (int turn = 0; slice + turn * kSlices < tile_count; turn += kStepTiles) {
+  for (int turn = 0; turn < turns; turn += kStepTiles) {
     int tiles[kStepTiles];
     ScannedRow others[kStepTiles][2];
 #pragma unroll
     for (int n = 0; n < kStepTiles; ++n) {
-      tiles[n] = min(slice + (turn + n) * kSlices, tile_count - 1);
-      others[n][0] = scanned_row(arguments, tiles[n] * kTileRows + 2 * quarter);
-      others[n][1] = scanned_row(arguments, tiles[n] * kTileRows + 2 * quarter + 1);
+      const int loaded = min(turn + n, turns - 1);
+      tiles[n] = loaded * kSlices + slice;
+      others[n][0] = scanned_row(arguments, member_row(group, 2 * loaded));
+      others[n][1] = scanned_row(arguments, member_row(group, 2 * loaded + 1));
     }
     Cosines cosines = {};
     multiply_directions(space, strip, tiles, cosines);
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan_bounds(const ScanArguments a
 #pragma unroll
     for (int column = 0; column < 2 * kStepTiles; ++column) {
       const int n = column / 2, c = column % 2;
-      if (slice + (turn + n) * kSlices >= tile_count) break;
+      if (turn + n >= turns) break;
 #pragma unroll
       for (int m = 0; m < kAnchorTiles; ++m) {
         const bool positive = anchors[m].label == others[n][c].label;
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan_bounds(const ScanArguments a
   for (int m = 0; m < kAnchorTiles; ++m) {
     const int anchor = first_anchor + m * kTileRows;
     if (anchor >= space.rows) break;
-    Leaders* own = space.leaders + int64_t(anchor) * kSides * kGroups + 4 * slice + quarter;
+    Leaders* own = space.leaders + int64_t(anchor) * kSides * kGroups + group;
     own[kPositive * kGroups] = positives[m];
     own[kNegative * kGroups] = negatives[m];
   }

@@ -9,10 +9,13 @@
 
 namespace fastmine::cuda {
 
-constexpr int kPanel = 128;        // rows are padded with zeros to a multiple of this many columns
-constexpr int kStrip = 32;         // and the batch to a multiple of this many rows
-constexpr int kGroups = 64;        // rows 2g and 2g + 1, modulo 128, are the members of group g
-constexpr int kSpreadColumns = 4;  // the columns whose variance one block sums
+constexpr int kPanel = 128;  // rows are padded with zeros to a multiple of this many columns
+constexpr int kStrip = 32;   // the anchors of one warp in the scan
+// Row j is in group j mod kGroups. Neighbouring rows, which often share a label and so tend to be
+// close, thus never compete within a group.
+constexpr int kGroups = 64;
+constexpr int kTurnRows = 2 * kGroups;  // the scan takes this many at a turn; the batch is padded
+constexpr int kSpreadColumns = 4;       // the columns whose variance one block sums
 
 enum Side { kPositive, kNegative, kSides };
 
@@ -83,9 +86,9 @@ struct Workspace {
   Workspace(int rows, int columns, bool grad, Take take)
       : rows(rows),
         columns(columns),
-        padded_rows(divide_up(rows, kStrip) * kStrip),
+        padded_rows(divide_up(rows, kTurnRows) * kTurnRows),
         pairs(divide_up(columns, kPanel) * (kPanel / 2)),
-        members(divide_up(rows, 2 * kGroups) * 2),
+        members(padded_rows / kGroups),
         member_mask(1),
         spread_blocks(divide_up(columns, kSpreadColumns)) {
     while (member_mask < unsigned(members - 1)) member_mask = 2 * member_mask + 1;
@@ -108,8 +111,6 @@ struct Workspace {
   FASTMINE_SHARED const Doubles* unit(int row) const { return units + int64_t(row) * pairs; }
 };
 
-FASTMINE_SHARED int member_row(int group, int member) {
-  return member / 2 * (2 * kGroups) + 2 * group + member % 2;
-}
+FASTMINE_SHARED int member_row(int group, int member) { return member * kGroups + group; }
 
 }  // namespace fastmine::cuda

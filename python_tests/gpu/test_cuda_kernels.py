@@ -1,5 +1,6 @@
 """The CUDA kernels against the reference: on the GPU if there is one, else on the shim."""
 
+import ctypes
 import math
 
 import pytest
@@ -17,6 +18,7 @@ from python_tests.cases import (
     labels_for,
 )
 from python_tests.gpu.cuda_cases import DTYPES, assert_same_result, expected_scores, hub_batch
+from python_tests.gpu.shim import build
 from python_tests.gpu.shim.plugin import shimmed
 
 HARDEST = Pick(farthest=True), Pick(farthest=False)
@@ -87,6 +89,24 @@ def test_close_points(kind, normalize):
 def test_float16_rounding_never_hides_the_hardest(width, layout):
     # In few dimensions many candidates are closer together than float16 can tell.
     check_picks(Batch(torch.randn(600, width), None, labels_for(layout, 600), normalize=True))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the shim does the counting")
+def test_the_bounds_rule_out_nearly_every_candidate():
+    counter = ctypes.c_uint64.in_dll(ctypes.CDLL(build.module()), "shim_shuffles")
+
+    def work(rows, labels):
+        counter.value = 0
+        cuda.extremes(Batch(rows, None, labels, normalize=True), *HARDEST, None)
+        return counter.value
+
+    labels = torch.arange(384) // 8
+    everything = work(torch.ones(384, 64), labels)
+    assert work(torch.randn(384, 64), labels) < everything / 35
+    for kind in ("collapsed", "offset"):
+        assert work(hard_batch(kind, 384, 64)[0], labels) < everything / 35
+    # Only the anchor's own cluster and the nearest other are left to measure.
+    assert work(torch.randn(48, 64)[labels] + 1e-4 * torch.randn(384, 64), labels) < everything / 12
 
 
 def test_ties_go_to_the_lowest_index():

@@ -56,7 +56,7 @@ def batch_of(kind):
     if kind == "hub":
         return hub_batch(75, 130, torch.float16)
     if kind == "clusters":
-        rows, labels, _ = hard_batch("mixed_clusters", 37, 7)
+        rows, labels, _ = hard_batch("mixed_clusters", 70, 7)
     elif kind == "one_row":
         rows, labels = torch.randn(1, 1).bfloat16(), labels_for("two", 1)
     else:

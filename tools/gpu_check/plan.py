@@ -74,7 +74,7 @@ class Plan:
         command += ["--continue-on-collection-errors", *arguments]
         if self.rehearsal:
             command += ["-p", "python_tests.gpu.shim.plugin"]
-        elif importlib.util.find_spec("xdist"):
+        if importlib.util.find_spec("xdist"):
             command += ["-p", "tools.gpu_check.fresh_worker", f"-n{workers}", "--dist=worksteal"]
         return self._step(name, [command], _CHECK_SECONDS)
 

@@ -22,6 +22,9 @@ extern "C" {
 [[gnu::weak]] void __asan_unpoison_memory_region(const void* address, size_t bytes);
 }
 
+// Read by the tests, as a count of the distances that were measured.
+uint64_t shim_shuffles;
+
 namespace shim {
 namespace {
 
@@ -223,6 +226,7 @@ void block_barrier(const char* file, int line) { barrier(block->whole, block_thr
 void warp_barrier(const char* file, int line) { barrier(own_warp(), kLanes, file, line); }
 
 double shuffle(unsigned mask, double own, int lane, int line) {
+  ++shim_shuffles;
   const auto words = std::bit_cast<uint64_t>(own);
   const Offer& other =
       exchange(mask, {{unsigned(words), unsigned(words >> 32)}}, line)[lane % kLanes];
