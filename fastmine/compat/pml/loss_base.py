@@ -42,9 +42,6 @@ class Term:
         self.reducer, self.reduction = reducer, _reduction(reducer)
 
     def compute(self, batch: Batch, rule: Rule) -> Outcome:
-        if batch.refs is not None and not batch.refs.requires_grad:
-            # A queue may move on before the backward pass, which no longer needs its values.
-            batch = batch._replace(refs=batch.refs.data)
         outcome = fused_loss(batch, Objective(rule, self.reduction))
         records.record_reduction(self.reducer, outcome.totals)
         return outcome
