@@ -9,7 +9,7 @@ from torch import Generator, Tensor, nn
 
 from ..checks import check_choice, check_count, check_indices, check_margin
 from .inputs import check_loss, check_model, count_rows
-from .replay import ChunkedForward, State
+from .replay import ChunkedForward, State, rewound
 from .thinning import thin_chunks, thin_rows
 
 
@@ -108,7 +108,7 @@ def _back_propagate(
     for number, (rows, state) in enumerate(passes, start=1):
         with (
             contextlib.nullcontext() if number == len(passes) else no_sync(),
-            contextlib.nullcontext() if state is None else forward.rewound(state),
+            contextlib.nullcontext() if state is None else rewound(state),
         ):
             output = forward.embed(rows)
             if state is not None and not forward.reproduces(output, rows):

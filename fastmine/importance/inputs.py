@@ -10,18 +10,18 @@ from typing import Any
 from torch import Tensor, nn
 
 
-def count_rows(inputs: Any) -> int:
+def count_rows(inputs: Any, name: str = "inputs") -> int:
     parts = inputs.values() if isinstance(inputs, Mapping) else _positional(inputs)
     try:
         counts = sorted({len(part) for part in parts})
     except TypeError as error:
         raise TypeError(
-            f"inputs must have a row per sample, or be a tuple or dict of such; {error}"
+            f"{name} must have a row per sample, or be a tuple or dict of such; {error}"
         ) from error
     if len(counts) > 1:
-        raise ValueError(f"the parts of inputs must have equally many rows, not {counts}")
+        raise ValueError(f"the parts of {name} must have equally many rows, not {counts}")
     if not counts or counts[0] == 0:
-        raise ValueError("inputs has no rows")
+        raise ValueError(f"{name} has no rows")
     return counts[0]
 
 

@@ -1,7 +1,7 @@
 """Embeds a batch in chunks without a graph, in such a way that any chunk can be run again."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,19 +22,19 @@ class State(NamedTuple):
 class ChunkedForward:
     def __init__(self, model: nn.Module, inputs: Any, count: int, chunk_size: int) -> None:
         self._model, self._inputs = model, inputs
-        self._devices = {torch.device("cpu")} | {weight.device for weight in model.parameters()}
+        devices = {torch.device("cpu")} | {weight.device for weight in model.parameters()}
         self.chunks = torch.arange(count).split(chunk_size)
         self.states: list[State] = []
         self._stateful = [module for module in model.modules() if module._buffers]
         outputs = []
         with torch.no_grad():
             for rows in self.chunks:
-                self.states.append(self._capture())
+                self.states.append(State(_random_state(devices), _copies(self._stateful)))
                 outputs.append(self.embed(rows))
                 if len(outputs) == 1:  # constant buffers can be large, so stop copying them
                     self._stateful = _changed(self.states[0].buffers)
         self.embeddings = torch.cat(outputs)
-        before, after = self.states[0].random, self._random_state()
+        before, after = self.states[0].random, _random_state(devices)
         self._drew_random_numbers = any(not torch.equal(before[on], after[on]) for on in before)
 
     def embed(self, rows: Tensor) -> Tensor:
@@ -73,32 +73,40 @@ class ChunkedForward:
         error = (output.detach() - first).float().norm()
         return not bool(error > rounding**0.5 * first.float().norm())
 
-    @contextlib.contextmanager
-    def rewound(self, state: State) -> Iterator[None]:
-        """Puts the model in an earlier state. What it changes meanwhile is thrown away."""
-        present = State(
-            self._random_state(), {module: _buffers(module) for module in state.buffers}
-        )
-        _install(state)
-        try:
-            yield
-        finally:
-            _install(present)
 
-    def _capture(self) -> State:
-        copies = {
-            module: {name: buffer.clone() for name, buffer in _buffers(module).items()}
-            for module in self._stateful
-        }
-        return State(self._random_state(), copies)
+@contextlib.contextmanager
+def rewound(state: State) -> Iterator[None]:
+    """Puts a model in an earlier state. What it changes meanwhile is thrown away."""
+    buffers = {module: _buffers(module) for module in state.buffers}
+    present = State(_random_state(state.random), buffers)
+    _install(state)
+    try:
+        yield
+    finally:
+        _install(present)
 
-    def _random_state(self) -> dict[torch.device, Tensor]:
-        return {
-            device: torch.get_rng_state()
-            if device.type == "cpu"
-            else torch.get_device_module(device).get_rng_state(device)
-            for device in self._devices
-        }
+
+def running_statistics_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """For a forward pass that only measures, and so should leave no trace."""
+    tracking = nn.modules.batchnorm._NormBase
+    layers = [layer for layer in model.modules() if isinstance(layer, tracking) and layer.training]
+    return rewound(State({}, _copies(layers)))
+
+
+def _random_state(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
+    return {
+        device: torch.get_rng_state()
+        if device.type == "cpu"
+        else torch.get_device_module(device).get_rng_state(device)
+        for device in devices
+    }
+
+
+def _copies(modules: list[nn.Module]) -> Buffers:
+    return {
+        module: {name: buffer.clone() for name, buffer in _buffers(module).items()}
+        for module in modules
+    }
 
 
 def _buffers(module: nn.Module) -> dict[str, Tensor]:

@@ -1,0 +1,54 @@
+// Tensors arrive as addresses; fastmine/backends/importance_native.py has checked them.
+#include <pybind11/pybind11.h>
+
+#include <tuple>
+
+#include "kernels.h"
+
+namespace fastmine {
+namespace {
+
+using Address = uintptr_t;
+using FactorFields = std::tuple<Address, int64_t, int64_t, Address, Address, int64_t>;
+
+ParallelFor parallel_for = nullptr;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+Factor factor(const FactorFields& fields) {
+  const auto [data, sample_stride, group_stride, positions, features, width] = fields;
+  return {at<void>(data),         sample_stride,         group_stride,
+          at<int64_t>(positions), at<int64_t>(features), width};
+}
+
+template <class T>
+void norms(int threads, FactorFields inputs, FactorFields grads, int64_t samples, int64_t groups,
+           int64_t length, bool gram, double cancelled, Address squares) {
+  const OuterProducts problem{factor(inputs), factor(grads), samples,  groups,
+                              length,         gram,          cancelled};
+  outer_product_norms(Team{parallel_for, threads, {}}, problem, at<T>(squares));
+}
+
+template <class T>
+void classifier(int threads, Address logits, Address targets, int64_t rows, int64_t classes,
+                Address scores) {
+  classifier_scores(Team{parallel_for, threads, {}}, at<T>(logits), at<int64_t>(targets), rows,
+                    classes, at<T>(scores));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(importance, module) {
+  const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
+  module.def("use_threads",
+             [](Address address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
+  module.def("outer_product_norms_float", norms<float>, unlocked);
+  module.def("outer_product_norms_double", norms<double>, unlocked);
+  module.def("classifier_scores_float", classifier<float>, unlocked);
+  module.def("classifier_scores_double", classifier<double>, unlocked);
+}
+
+}  // namespace fastmine

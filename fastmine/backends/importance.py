@@ -1,0 +1,65 @@
+"""What the importance kernels are given, and what they must give back."""
+
+import functools
+import math
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+IGNORED_TARGET = -100  # as in torch's cross-entropy
+# A Gram sum below this share of its diagonal has lost too many digits, and is redone directly.
+CANCELLED = 2.0**-7
+
+
+class Factor(NamedTuple):
+    """A positions×features matrix for each sample and group, as a view with any strides.
+
+    A convolution's patches are such a view of its padded input, so nothing is unfolded.
+    """
+
+    view: Tensor  # (samples, groups, *positions, *features), float32 or float64, not empty
+    position_axes: int
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.view.shape[2 : 2 + self.position_axes])
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.view.shape[2 + self.position_axes :])
+
+    def matrices(self) -> Tensor:
+        """(samples, groups, length, width); a copy where the strides need one."""
+        return self.view.reshape(*self.view.shape[:2], self.length, self.width)
+
+    def offsets(self) -> tuple[Tensor, Tensor]:
+        """Two int64 tables: entry (t, d) lies positions[t] + features[d] past a matrix's start."""
+        shape, strides, split = self.view.shape, self.view.stride(), 2 + self.position_axes
+        return (
+            _offsets(shape[2:split], strides[2:split], self.view.device),
+            _offsets(shape[split:], strides[split:], self.view.device),
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> Tensor:
+    table = torch.zeros(1, dtype=torch.int64, device="cpu")
+    for size, stride in zip(shape, strides, strict=True):
+        table = (table[:, None] + stride * torch.arange(size, device="cpu")).flatten()
+    return table.to(device)
+
+
+class ImportanceBackend(Protocol):
+    def outer_product_norms(self, inputs: Factor, grads: Factor, gram: bool) -> Tensor:
+        """For each sample, ‖gradsᵀ·inputs‖² summed over its groups.
+
+        `gram` asks for the form Σ (inputs·inputsᵀ) ∘ (grads·gradsᵀ), which has the same value.
+        """
+
+    def classifier_scores(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """‖softmax − one-hot‖ of each row, in the working type; both tensors are contiguous.
+
+        An ignored target gives 0. Any other that is not a class gives NaN, as does a row whose
+        softmax is NaN.
+        """

@@ -1,0 +1,193 @@
+"""For each torch function with parameters, how their gradients follow from its input and output.
+
+A rule takes the function's own arguments. It returns the input, and for each parameter a function
+from (input, gradient of the output) to a term.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .terms import Lookup, Outer, Term, Window
+
+TermMaker = Callable[[Tensor, Tensor], Term]
+Layer = tuple[Tensor, list[tuple[Tensor | None, TermMaker]]]
+Sizes = int | Sequence[int]
+
+
+class UnsupportedCall(Exception):
+    """Completes the sentence "The layer …"."""
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer:
+    _check_batched(input, 2)
+    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        raise UnsupportedCall("has a weight or bias of an unusual shape")
+
+    def outer(x: Tensor, grad: Tensor) -> Term:
+        return Outer(_steps(x, 1), _steps(grad, 1), Window())
+
+    return input, [(weight, outer), (bias, lambda _, grad: _sum_steps(grad, 1))]
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Layer:
+    _check_batched(input, weight.dim())
+    size = tuple(weight.shape[2:])
+
+    def per_axis(value: Sizes) -> tuple[int, ...]:
+        values = tuple(value) if isinstance(value, Sequence) else (value,)
+        return values * (len(size) // len(values))
+
+    if isinstance(padding, str):
+        spans = [gap * (side - 1) for gap, side in zip(per_axis(dilation), size, strict=True)]
+        totals = spans if padding == "same" else [0] * len(size)
+    else:
+        totals = [2 * side for side in per_axis(padding)]
+    sides = tuple(side for total in reversed(totals) for side in (total // 2, total - total // 2))
+    window = Window(size, per_axis(stride), per_axis(dilation), sides, groups)
+
+    def outer(x: Tensor, grad: Tensor) -> Term:
+        return Outer(x.unsqueeze(1), grad.unsqueeze(1), window)
+
+    return input, [(weight, outer), (bias, lambda _, grad: _sum_spatial(grad))]
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Layer:
+    def lookup(x: Tensor, grad: Tensor) -> Term:
+        indices, grad = x.reshape(len(x), -1).long(), _steps(grad, 1)
+        if scale_grad_by_freq:
+            grad = grad / indices.flatten().bincount()[indices, None]
+        if padding_idx is not None:
+            grad = grad.masked_fill((indices == padding_idx % len(weight))[..., None], 0)
+        return Lookup(indices, grad)
+
+    return input, [(weight, lookup)]
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Layer:
+    axes = len(normalized_shape)
+    _check_batched(input, axes + 1)
+    return input, _affine(
+        weight,
+        bias,
+        lambda x: F.layer_norm(x, normalized_shape, eps=eps),
+        lambda values: _sum_steps(values, axes),
+    )
+
+
+def _rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Layer:
+    shape = list(normalized_shape)
+    _check_batched(input, len(shape) + 1)
+    return input, _affine(
+        weight,
+        None,
+        lambda x: F.rms_norm(x, shape, eps=eps),
+        lambda values: _sum_steps(values, len(shape)),
+    )
+
+
+def _group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Layer:
+    return input, _affine(
+        weight, bias, lambda x: F.group_norm(x, num_groups, eps=eps), _sum_spatial
+    )
+
+
+def _tracking_norm(function: Callable[..., Tensor], flag: str, default: bool) -> Callable:
+    """Batch and instance normalisation; `flag` asks for the input's own statistics."""
+
+    def rule(
+        input: Tensor,
+        running_mean: Tensor | None = None,
+        running_var: Tensor | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        **options: Any,
+    ) -> Layer:
+        def standardise(x: Tensor) -> Tensor:
+            if options.get(flag, default) or running_mean is None or running_var is None:
+                return function(x, None, None, **options)
+            return function(x, running_mean.to(x.dtype), running_var.to(x.dtype), **options)
+
+        return input, _affine(weight, bias, standardise, _sum_spatial)
+
+    return rule
+
+
+def _affine(
+    weight: Tensor | None,
+    bias: Tensor | None,
+    standardise: Callable[[Tensor], Tensor],
+    total: Callable[[Tensor], Tensor],
+) -> list[tuple[Tensor | None, TermMaker]]:
+    return [
+        (weight, lambda x, grad: total(standardise(x).mul_(grad))),
+        (bias, lambda _, grad: total(grad)),
+    ]
+
+
+def _steps(values: Tensor, feature_axes: int) -> Tensor:
+    """(samples, steps, features), where the features are the last axes."""
+    return values.reshape(values.shape[0], -1, values.shape[-feature_axes:].numel())
+
+
+def _sum_steps(values: Tensor, feature_axes: int) -> Tensor:
+    return values if values.dim() == 2 else _steps(values, feature_axes).sum(1)
+
+
+def _sum_spatial(values: Tensor) -> Tensor:
+    return values if values.dim() == 2 else values.sum(tuple(range(2, values.dim())))
+
+
+def _check_batched(input: Tensor, least_axes: int) -> None:
+    if input.dim() < least_axes:
+        raise UnsupportedCall(f"was given shape {tuple(input.shape)}, which has no sample axis")
+
+
+RULES: dict[Callable[..., Any], Callable[..., Layer]] = {
+    F.linear: _linear,
+    torch.conv1d: _convolution,
+    torch.conv2d: _convolution,
+    torch.conv3d: _convolution,
+    F.embedding: _embedding,
+    F.layer_norm: _layer_norm,
+    F.rms_norm: _rms_norm,
+    F.group_norm: _group_norm,
+    F.batch_norm: _tracking_norm(F.batch_norm, "training", False),
+    F.instance_norm: _tracking_norm(F.instance_norm, "use_input_stats", True),
+}
