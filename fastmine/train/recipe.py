@@ -22,7 +22,7 @@ MODELS: dict[str, Any] = {
 }
 PAPER_SIZES = {"nn1": 220, "nn2": 224, "nn3": 160, "nn4": 96}
 LEARNING_RATES = {"adagrad": 0.05, "adam": 0.001}
-DEMO = {"model": "small-cnn", "steps": 300, "optimizer": "adam", "learning_rate": 0.003}
+DEMO = {"model": "small-cnn", "steps": 150, "optimizer": "adam", "learning_rate": 0.003}
 # 32 images of 224×224 leave about 2 GB of activations in NN1 and NN2.
 CHUNK_PIXELS = 32 * 224 * 224
 SMALL_IMAGES = 64

@@ -1,6 +1,7 @@
 """A whole training run: from DATA to a folder with a checkpoint, logs, metrics and a report."""
 
 import logging
+import sys
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -170,7 +171,14 @@ class _Loop:
     def run(self) -> None:
         trainer, history, last = self.trainer, self.history, self.recipe.steps
         steps, warned = range(history.steps, last), False
-        bar = tqdm(desc="Training", initial=steps.start, total=last, disable=not self.leads)
+        pace = 0.1 if sys.stderr.isatty() else 10  # a log file needs few redrawings
+        bar = tqdm(
+            desc="Training",
+            initial=steps.start,
+            total=last,
+            mininterval=pace,
+            disable=not self.leads,
+        )
         with bar, ExitStack() as stack:
             if self.leads:
                 # Purging hides what a killed run logged after its last checkpoint.
