@@ -359,6 +359,12 @@ def test_memory_leaves_out_the_own_copy_before_mining():
     assert memory(LINE, LINE_LABELS).item() == pytest.approx(0.625)
 
 
+def test_memory_never_pairs_a_batch_of_one_row_with_itself():
+    memory = losses.CrossBatchMemory(losses.TripletMarginLoss(1, distance=raw()), 1, 12)
+    memory(LINE[:2], LINE_LABELS[:2])
+    assert memory(LINE[2:3], LINE_LABELS[2:3]) == 0
+
+
 def test_a_zero_row_gets_no_gradient_where_the_original_explodes():
     rows = ROWS.clone()
     rows[0] = 0

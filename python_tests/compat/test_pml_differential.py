@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pytorch_metric_learning import distances, reducers, regularizers
 from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
-from pytorch_metric_learning.utils import common_functions
+from pytorch_metric_learning.utils import common_functions, loss_and_miner_utils
 
 from fastmine.compat.pml import losses, miners
 
@@ -221,6 +221,18 @@ def test_explicit_tuples_match_with_repeats_and_negative_indices(
     with comparable():
         assert_same(lambda x: ours(x, None, indices), lambda x: theirs(x, None, indices), rows)
     assert ours.last_path.fused
+
+
+@settings(max_examples=12)
+@given(FUSED_DISTANCES, FUSED_REDUCERS, MARGINS, MARGINS)
+def test_a_list_of_every_pair_matches(distance, reducer, positive, negative):
+    rows, labels = random_batch(200, 6, 9)
+    pairs = loss_and_miner_utils.get_all_pairs_indices(labels)
+    loss = "ContrastiveLoss", {"pos_margin": positive, "neg_margin": negative}
+    (ours, _), (theirs, _) = both(loss, None, distance, reducer)
+    assert_same(lambda x: ours(x, None, pairs), lambda x: theirs(x, None, pairs), rows)
+    rows[3] = torch.nan
+    assert ours(rows, None, pairs).isnan() and ours.last_path.fused
 
 
 @pytest.mark.parametrize("name", ["TripletMarginLoss", "ContrastiveLoss"])

@@ -62,8 +62,19 @@ def index_columns(indices: Any, rows: Tensor, refs: Tensor) -> list[Tensor]:
     sides = (rows, refs, refs) if len(indices) == 3 else (rows, refs, rows, refs)
     if len(indices) != len(sides) or not all(map(_is_index_column, indices)):
         raise Unfusable("indices_tuple is not three or four 1-d tensors of integers")
-    columns = [column.to(rows.device) for column in indices]
-    return [c.where(c >= 0, c + len(side)) for c, side in zip(columns, sides, strict=True)]
+    lengths = [column.shape[0] for column in indices]
+    if lengths[0] != lengths[1] or lengths[-2] != lengths[-1]:
+        raise Unfusable("the tensors of indices_tuple differ in length")
+    columns = [column.to(rows.device, torch.int64) for column in indices]
+    return [
+        column if not length or int(column.min()) >= 0 else column + (column < 0) * len(side)
+        for column, length, side in zip(columns, lengths, sides, strict=True)
+    ]
+
+
+def with_listed(batch: Batch, *columns: Tensor) -> Batch:
+    """The same rows, with three checked columns in place of labels."""
+    return Batch(batch.rows, batch.refs, None, None, None, torch.stack(columns), *batch[6:])
 
 
 def _is_index_column(column: Any) -> bool:

@@ -35,6 +35,14 @@ def _reduction(reducer: Any) -> Reduction:
     return _PLAIN_REDUCTIONS[kind]
 
 
+def keep_nan(loss: Tensor, *sides: Tensor | None) -> Tensor:
+    """NaN if any row is not finite. The reducers drop NaN terms, but not their NaN gradients."""
+    for rows in sides:
+        if rows is not None:
+            loss = loss + (rows.detach() * 0).sum().to(loss.dtype)
+    return loss
+
+
 class Term:
     """One of a loss's named parts, with its reducer."""
 
@@ -87,11 +95,7 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
         except Unfusable as reason:
             self._took(Path(False, str(reason)))
         loss = super().forward(embeddings, labels, indices_tuple, ref_emb, ref_labels)
-        if isinstance(loss, Tensor):
-            # A reducer may have dropped the NaN terms, while their gradients are still NaN.
-            for rows in (embeddings,) if ref_emb is None else (embeddings, ref_emb):
-                loss = loss + (rows.detach() * 0).sum().to(loss.dtype)
-        return loss
+        return keep_nan(loss, embeddings, ref_emb) if isinstance(loss, Tensor) else loss
 
     def _fused(self, rows: Tensor, labels: Any, indices: Any, refs: Any, ref_labels: Any) -> Tensor:
         self._require_fusable(*((rows,) if refs is None else (rows, refs)))

@@ -9,11 +9,12 @@ from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_pairs,
 from torch import Tensor
 
 from ...backends.protocol import Batch, PairRule, TripletRule
-from ...inputs import listed_batch
+from ...ops.distances import distance_matrix
 from ..passthrough import pass_through
 from ..paths import plain_number
-from .batches import direction, index_columns
-from .loss_base import FusedLoss, Term
+from .batches import direction, index_columns, with_listed
+from .lazy_tuple import MinedIndices
+from .loss_base import FusedLoss, Term, keep_nan
 from .memory import CrossBatchMemory
 from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Selection, one_side
 
@@ -24,9 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ContrastiveLoss", "CrossBatchMemory", "TripletMarginLoss"]
 
-
-def _with_listed(batch: Batch, name: str, columns: Any) -> Batch:
-    return listed_batch(name, columns, batch.rows, None, batch.refs, None, None, *batch[6:])
+_LONG_LIST = 2**15  # pairs
 
 
 def _join_on_anchors(a1: Tensor, p: Tensor, a2: Tensor, n: Tensor) -> tuple[Tensor, ...]:
@@ -60,9 +59,11 @@ class TripletMarginLoss(FusedLoss, original.TripletMarginLoss):
 
     def _score_listed(self, batch: Batch, indices: Any, terms: list[Term]) -> Tensor:
         rule = self._rule(EVERY_TRIPLET)
-        columns = index_columns(indices, batch.rows, batch.references)
+        columns = indices.selection.triplets() if isinstance(indices, MinedIndices) else None
+        if columns is None:
+            columns = tuple(index_columns(indices, batch.rows, batch.references))
         triplets = columns if len(columns) == 3 else _join_on_anchors(*columns)
-        return terms[0].compute(_with_listed(batch, "triplets", triplets), rule).loss
+        return terms[0].compute(with_listed(batch, *triplets), rule).loss
 
     def _drawn_indices(self, labels: Tensor, ref_labels: Tensor | None) -> Any:
         if self.triplets_per_anchor == "all":
@@ -118,11 +119,22 @@ class ContrastiveLoss(FusedLoss, original.ContrastiveLoss):
     def _score_listed(self, batch: Batch, indices: Any, terms: list[Term]) -> Tensor:
         rules = self._rules(batch, EVERY_PAIR)
         a1, p, a2, n = convert_to_pairs(index_columns(indices, batch.rows, batch.references), None)
-        pull = terms[0].compute(_with_listed(batch, "pairs", (a1, p, torch.ones_like(p))), rules[0])
-        push = terms[1].compute(
-            _with_listed(batch, "pairs", (a2, n, torch.zeros_like(n))), rules[1]
-        )
+        entries = batch.rows.shape[0] * batch.references.shape[0]
+        if a1.shape[0] + a2.shape[0] >= max(_LONG_LIST, entries // 4):
+            return self._score_on_matrix(batch, (a1, p, a2, n), terms)
+        pull = terms[0].compute(with_listed(batch, a1, p, p.new_ones(()).expand_as(p)), rules[0])
+        push = terms[1].compute(with_listed(batch, a2, n, n.new_zeros(()).expand_as(n)), rules[1])
         return pull.loss + push.loss
+
+    def _score_on_matrix(self, batch: Batch, pairs: Any, terms: list[Term]) -> Tensor:
+        """A list that outweighs the distance matrix is quicker to look up in it."""
+        matrix = distance_matrix(batch, None)
+        costs = self.loss_method(matrix if direction(batch) > 0 else -matrix, pairs)
+        pull, push = (
+            term.reducer({name: costs[name]}, batch.rows, None)
+            for name, term in zip(self._term_names, terms, strict=True)
+        )
+        return keep_nan((pull + push).to(matrix.dtype), batch.rows, batch.refs)
 
     def compute_loss(
         self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Any, ref_labels: Any

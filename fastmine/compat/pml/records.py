@@ -10,7 +10,7 @@ from torch import Tensor
 from ...backends.protocol import Batch, PairRule
 from ...ops import search
 from ...ops.loss import Objective, evaluate
-from .batches import direction
+from .batches import direction, with_listed
 from .selections import EVERY_TRIPLET, Picks, read_totals, totals_of
 
 
@@ -63,7 +63,6 @@ def _distances_to(batch: Batch, chosen: Tensor) -> Tensor:
     objective = Objective(PairRule(0.0, 0.0, power=1, weight=1.0), "none")
     costs = []
     for positive in (1, 0):
-        pairs = torch.stack([anchors, chosen[anchors], torch.full_like(anchors, positive)])
-        listed = Batch(batch.rows, batch.refs, None, None, None, pairs, *batch[6:])
+        listed = with_listed(batch, anchors, chosen[anchors], torch.full_like(anchors, positive))
         costs.append(evaluate(listed, objective, grad=False).loss[anchors])
     return costs[0] - costs[1]

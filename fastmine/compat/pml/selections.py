@@ -62,6 +62,10 @@ class Selection(ABC):
             self.expanded = self._list()
         return self.expanded
 
+    def triplets(self) -> Columns | None:
+        """Unedited (a, p, n), if they come more cheaply than by checking and joining `columns`."""
+        return None
+
     @torch.compiler.disable
     def count(self, name: str) -> int:
         """One of COUNTS, found without listing wherever a kernel can count."""
@@ -138,12 +142,18 @@ class Picks(Selection):
         elif picks == (None, None):
             self.triplet_rule, self.pair_limits = EVERY_TRIPLET, EVERY_PAIR
 
+    def triplets(self) -> Columns | None:
+        if self.expanded is not None or None in self.picks:
+            return None
+        columns = self.columns()
+        return columns[0], columns[1], columns[-1]
+
     def _list(self) -> Columns:
         positive, negative = self.picks
         found = search.extremes(self.batch, positive or search.FARTHEST, negative or search.NEAREST)
         if positive and negative:
             anchors = (found.amin(0) >= 0).nonzero()[:, 0]
-            p, n = found[:, anchors]
+            p, n = (found if len(anchors) == found.shape[1] else found[:, anchors]).unbind()
             return (anchors, p, n) if self.width == 3 else (anchors, p, anchors, n)
         columns = list(_every_pair(self.batch))
         for side, pick in enumerate(self.picks):
