@@ -78,6 +78,15 @@ class Recipe:
     def framing(self) -> Framing:
         return Framing(self.image_size, self.channels)
 
+    @property
+    def accumulator(self) -> float:
+        """Where AdaGrad's sum of squares starts.
+
+        From zero, its first step moves every weight by the whole learning rate. At 0.05 that is
+        more than a deep network's weights, and collapses it. The small one can take long steps.
+        """
+        return 0.1 if self.model in PAPER_SIZES else 1e-5
+
     def rate_at(self, progress: float) -> float:
         """The learning rate: level for 70% of the run, then falling evenly to a hundredth."""
         return self.learning_rate * min(1.0, max((1 - progress) / 0.3, 0.01))

@@ -22,10 +22,6 @@ from fastmine.train.metrics import paired_distances
 from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import Recipe
 
-# From an empty accumulator, AdaGrad's first step moves every weight by the whole learning rate,
-# which at 0.05 is more than the weights of a deep network themselves.
-ADAGRAD_ACCUMULATOR = 0.1
-
 
 class Trainer:
     def __init__(self, recipe: Recipe, data: LabelledImages, ranks: Ranks) -> None:
@@ -36,7 +32,7 @@ class Trainer:
         torch.manual_seed(recipe.seed)
         self.model = Embedder(recipe).to(ranks.device)
         self.model.standardise_on(data)
-        adagrad = partial(torch.optim.Adagrad, initial_accumulator_value=ADAGRAD_ACCUMULATOR)
+        adagrad = partial(torch.optim.Adagrad, initial_accumulator_value=recipe.accumulator)
         optimizer: Any = adagrad if recipe.optimizer == "adagrad" else torch.optim.Adam
         self.optimizer = optimizer(self.model.parameters(), lr=recipe.learning_rate)
         self.criterion = GlobalBatchLoss(
