@@ -149,6 +149,17 @@ def test_a_result_is_that_of_the_moment_of_mining():
     torch.testing.assert_close(value, their_losses.TripletMarginLoss()(rows, labels, expected))
 
 
+@pytest.mark.parametrize("distance", [distances.LpDistance(), distances.CosineSimilarity()])
+def test_a_few_evenly_spaced_points_give_the_original_triplets(distance):
+    angles = torch.arange(16.0).deg2rad()
+    rows, labels = torch.stack([angles.cos(), angles.sin()], dim=1), LABELS[:16]
+    found, expected = (
+        library.TripletMarginMiner(0.2, "semihard", distance=distance)(rows, labels)
+        for library in (miners, their_miners)
+    )
+    torch.testing.assert_close(tuple(found), expected)
+
+
 def test_edits_to_a_result_are_used():
     values = []
     for loss, miner in ((losses, miners), (their_losses, their_miners)):

@@ -6,7 +6,7 @@ import torch
 from pytorch_metric_learning.distances import CosineSimilarity, DotProductSimilarity, LpDistance
 from torch import Tensor
 
-from ...backends.protocol import Batch, Metric
+from ...backends.protocol import Batch, Metric, working_type
 from ...inputs import labelled_batch
 from ..paths import Unfusable, label_bits
 
@@ -19,6 +19,7 @@ _METRICS: dict[tuple[type, Any], Metric] = {
     (CosineSimilarity, 1): "dot",
     (DotProductSimilarity, 1): "dot",
 }
+_DIRECT_ROWS = 25  # up to here torch.cdist subtracts rows, rather than expand the square
 
 
 def geometry_of(distance: Any) -> Geometry:
@@ -33,6 +34,20 @@ def geometry_of(distance: Any) -> Geometry:
 def direction(batch: Batch) -> int:
     """The factor between the library's numbers and the kernels', where smaller is always nearer."""
     return -1 if batch.metric == "dot" else 1
+
+
+def original_matrix(batch: Batch) -> Tensor | None:
+    """The library's own distances, where it loses no precision; otherwise None.
+
+    Evenly spaced points tie but for rounding, and only the same rounding gives the same indices.
+    """
+    rows, refs = batch.rows, batch.references
+    if max(len(rows), len(refs)) > _DIRECT_ROWS or {rows.dtype, refs.dtype} != {working_type(rows)}:
+        return None
+    kind, power = next(key for key, metric in reversed(_METRICS.items()) if metric == batch.metric)
+    distance = kind(normalize_embeddings=batch.normalize, power=power, collect_stats=False)
+    with torch.autocast(rows.device.type, enabled=False):
+        return direction(batch) * distance(rows, refs)
 
 
 def batch_from_labels(

@@ -12,6 +12,7 @@ from ...backends.protocol import TOTALS, Batch, PairRule, Pick, Rule, TripletRul
 from ...ops import search
 from ...ops.distances import distance_matrix
 from ...ops.loss import Objective, evaluate
+from .batches import original_matrix
 
 Columns = tuple[Tensor, ...]
 Limits = tuple[float, float]  # PairRule's positives_beyond and negatives_within
@@ -107,8 +108,13 @@ class Band(Selection):
         self.triplet_rule = TripletRule("band", low=low, high=high)
 
     def _list(self) -> Columns:
-        assert self.triplet_rule is not None
-        return tuple(search.triplets(self.batch, self.triplet_rule, sys.maxsize))
+        rule, d = self.triplet_rule, original_matrix(self.batch)
+        assert rule is not None
+        if d is None:
+            return tuple(search.triplets(self.batch, rule, sys.maxsize))
+        a, p, n = every = search.triplets(self.batch, EVERY_TRIPLET, sys.maxsize)
+        g = d[a, n] - d[a, p]
+        return tuple(every[:, (rule.low < g) & (g <= rule.high)])
 
 
 class Pairs(Selection):
