@@ -153,3 +153,22 @@ def chunked_top_k(x: Tensor, k: int, chunk: int = 256) -> Tensor:
         closeness.diagonal(start).fill_(-math.inf)
         found.append((closeness.max(1, keepdim=True) if k == 1 else closeness.topk(k))[1])
     return torch.cat(found)
+
+
+def faiss_top_k(x: Tensor, k: int) -> object:
+    import faiss
+
+    index = faiss.IndexFlatL2(x.shape[1])
+    index.add(x.numpy())
+    return index.search(x.numpy(), k + 1)  # each row finds itself first
+
+
+def chunked_mining(x: Tensor, labels: Tensor, chunk: int = 256) -> Tensor:
+    """Batch-hard picks for a whole data set, through buffers that are reused."""
+    unit = F.normalize(x)
+    scores, found = x.new_empty((chunk, len(x))), []
+    for rows, own in zip(unit.split(chunk), labels.split(chunk), strict=True):
+        similarity, same = torch.mm(rows, unit.T, out=scores[: len(rows)]), own[:, None] == labels
+        farthest = similarity.where(same, math.inf).min(1).indices
+        found.append(torch.stack([farthest, similarity.masked_fill_(same, -math.inf).max(1)[1]]))
+    return torch.cat(found, 1)

@@ -1,32 +1,23 @@
 """Fused, exact triplet and contrastive losses for PyTorch, in memory linear in the batch."""
 
-from .distances import nearest_neighbors, pairwise_distances
-from .importance.cached import cached_backward
-from .importance.classifier import classifier_scores
-from .importance.norms import per_sample_grad_norms
-from .importance.sampler import ImportanceSampler
-from .importance.scores import importance_scores
-from .losses import contrastive_loss, triplet_loss
-from .mining import mine_triplets
-from .modules import ContrastiveLoss, TripletLoss
-from .ops.dispatch import available_backends
-from .sampler import IdentitySampler
-from .stats import Stats
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "ContrastiveLoss",
-    "IdentitySampler",
-    "ImportanceSampler",
-    "Stats",
-    "TripletLoss",
-    "available_backends",
-    "cached_backward",
-    "classifier_scores",
-    "contrastive_loss",
-    "importance_scores",
-    "mine_triplets",
-    "nearest_neighbors",
-    "pairwise_distances",
-    "per_sample_grad_norms",
-    "triplet_loss",
-]
+if TYPE_CHECKING:
+    from . import models as models
+    from .api import *  # noqa: F403
+else:
+    # Names load on first use, so that the command line can answer without importing torch.
+
+    def __getattr__(name):
+        if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        api = importlib.import_module(f"{__name__}.api")
+        globals().update({key: getattr(api, key) for key in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__():
+        return __getattr__("__all__")

@@ -16,9 +16,13 @@ def supported() -> list[str]:
     return _load("portable", "metric").instruction_sets().split()
 
 
+def chosen() -> str:
+    return _forced[-1] if _forced else _default()
+
+
 def kernels(module: str) -> Any:
     """The compiled module of that name, for the chosen instruction set."""
-    return _load(_forced[-1] if _forced else _default(), module)
+    return _load(chosen(), module)
 
 
 @contextlib.contextmanager

@@ -66,6 +66,8 @@ def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | No
 
     if indices.is_cpu or 0 in limits:
         smallest, largest = (bound.tolist() for bound in indices.aminmax(dim=1))
+        if pairs and batch.listed is not None and not 0 <= smallest[2] <= largest[2] <= 1:
+            raise ValueError("pairs[2] marks the similar pairs, so each value must be 0 or 1")
         for low, high, limit in zip(smallest, largest, limits, strict=True):
             if low < lowest or high >= limit:
                 culprit = low if low < lowest else high

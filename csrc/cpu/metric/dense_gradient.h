@@ -270,11 +270,12 @@ class DenseGradient {
     }
   }
 
-  void write(double factor) const {
+  void write(double factor) {
     points_.row_team(slots_).run_ranges(
         slots_, points_.rows_per_task(), [&](int64_t begin, int64_t end, int) {
           for (int64_t i = begin; i < end; ++i) {
             if (!points_.holds_row(first_slot_ + i)) continue;
+            add_island_gaps(first_slot_ + i, gradient_ + i * rows_.stride);
             output_.write(points_, first_slot_ + i, gradient_ + i * rows_.stride,
                           symmetric_ ? 2 * factor : factor);
           }
@@ -283,6 +284,19 @@ class DenseGradient {
 
  private:
   static constexpr int kPanel = DistanceRows<T>::kPanel;
+
+  // The products used offsets from the islands' origins; this adds the gaps between the origins.
+  void add_island_gaps(int64_t slot, T* sums) const {
+    const Islands<T>& islands = rows_.islands;
+    for (int other = 0, own = islands.of(slot); other < islands.count(); ++other) {
+      if (other == own) continue;
+      const double weight = sums[rows_.first_flag + other];
+      each_vector<kDoubles>(points_.width, [&](int64_t i, int64_t n) {
+        const Vec<double> gap = islands.between(other, own, i, n);
+        store(sums + i, narrow<T>(fma(gap, splat(weight), load_as_double(sums + i))));
+      });
+    }
+  }
 
   void collect(const Work* works, int64_t count, const Team& team) {
     const bool columns = !symmetric_ && first_slot_ == 0;

@@ -124,16 +124,22 @@ class DenseLoss {
         if (!complete) {
           tally.left_out = count_left_out;
         } else if (objective_.mining == Mining::kSemihard) {
-          const int32_t* negatives = triplets.semihard_negatives();
-          for (int64_t p = 0; p < row.positives; ++p) {
-            add_triplet({row.anchor, row.positive_slots[p], negatives[p]}, row.to_positives[p],
-                        row.to_negatives[negatives[p]], weights, tally, work);
-          }
+          tally = add_semihard(row, triplets.semihard_negatives(), weights, work);
         } else {
           visit_band(row, triplets, weights, tally, work);
         }
       });
     }
+  }
+
+  Tally add_semihard(const AnchorRow<T>& row, const int32_t* negatives, T* weights,
+                     Work& work) const {
+    Tally tally;
+    for (int64_t p = 0; p < row.positives; ++p) {
+      add_triplet({row.anchor, row.positive_slots[p], negatives[p]}, row.to_positives[p],
+                  row.to_negatives[negatives[p]], weights, tally, work);
+    }
+    return tally;
   }
 
   void visit_band(const AnchorRow<T>& row, const TripletRows<T>& triplets, T* weights, Tally& tally,
@@ -154,8 +160,8 @@ class DenseLoss {
     }
   }
 
-  void add_triplet(Item item, double to_positive, double to_negative, T* weights, Tally& tally,
-                   Work& work) const {
+  FASTMINE_INLINE void add_triplet(Item item, double to_positive, double to_negative, T* weights,
+                                   Tally& tally, Work& work) const {
     const TripletRule& rule = objective_.triplets;
     double rival = to_negative;
     if (rule.swap) {

@@ -1,6 +1,7 @@
 // Whole rows of the distance matrix, each entry accurate relative to itself.
 //
-// With z = u − centre, an entry comes from the cheapest of three forms that is safe for it:
+// With z = u − centre (or an island's origin; see islands.h), an entry comes from the cheapest of
+// three forms that is safe for it:
 //   1. |zᵢ|² + |zⱼ|² − 2zᵢ·zⱼ, unless that has cancelled;
 //   2. Σ(zᵢ − zⱼ)², unless the pair is so close that rounding z itself matters;
 //   3. the exact distance.
@@ -8,7 +9,7 @@
 #pragma once
 
 #include "cpu/tile.h"
-#include "points.h"
+#include "islands.h"
 
 namespace fastmine {
 
@@ -24,16 +25,16 @@ class DistanceRows {
 
   explicit DistanceRows(const Points<T>& points)
       : points(points),
-        padded_width(round_up(points.width, kLanes<T>)),
+        islands(points, points.metric != Metric::kDot && points.width > kAlwaysDirect),
+        first_flag(round_up(points.width, kLanes<T>)),
+        padded_width(first_flag + (islands.any() ? Islands<T>::kMost : 0)),
         stride(spread_over_cache(padded_width)),
         padded_count(round_up(points.ref_count, kPanel)),
         row_stride(spread_over_cache(padded_count)),
         squares(round_up(points.slot_count, kSlotAlignment), T(NAN)),  // no padding is ever close
         centred_(points.slot_count * stride),
         panels_(padded_count * points.width) {
-    if (sizeof(T) == 4 && (points.largest_square > 1e28 || points.smallest_square < 1e-24)) {
-      throw NeedsDouble{};
-    }
+    if (sizeof(T) == 4 && points.largest_square > 1e28) throw NeedsDouble{};
     auto prepare = [&](int64_t begin, int64_t end, int) {
       for (int64_t slot = begin; slot < end; ++slot) {
         if (points.holds_row(slot)) centre_row(slot);
@@ -73,6 +74,10 @@ class DistanceRows {
   }
 
   const Points<T>& points;
+  const Islands<T> islands;
+  // After a centred row's coordinates comes a flag for each island, if there are any. Carried
+  // through the gradient's products, the flags add up each row's weights by island.
+  const int64_t first_flag;
   const int64_t padded_width, stride;      // of a centred row
   const int64_t padded_count, row_stride;  // of a row of distances
   Buffer<T> squares;                       // |z|² for each slot
@@ -92,13 +97,17 @@ class DistanceRows {
 
   void centre_row(int64_t slot) {
     T* z = centred_ + slot * stride;
-    store(z + padded_width - kLanes<T>, V{});
+    for (int64_t i = first_flag - kLanes<T>; i < padded_width; i += kLanes<T>) store(z + i, V{});
+    const int island = islands.of(slot);
+    if (islands.any()) z[first_flag + island] = 1;
     const Point<T> point = points[slot];
-    squares[slot] = sum_squares(points.width, [&](int64_t i, int64_t n) {
-      const Vec<double> exact = points.centred(point, i, n);
+    const double square = sum_squares(points.width, [&](int64_t i, int64_t n) {
+      const Vec<double> exact = islands.offset(point, island, i, n);
       store(z + i, narrow<T>(exact));
       return exact;
     });
+    if (sizeof(T) == 4 && square > 0 && square < 1e-24) throw NeedsDouble{};
+    squares[slot] = square;
   }
 
   template <class Step>
@@ -132,18 +141,31 @@ class DistanceRows {
 
     const bool always_direct = points.width <= kAlwaysDirect;
     uint32_t cancelled = always_direct;
-    if (!always_direct) {
-      sum_tile(rows, column, tile, MultiplyAdd{});
+    uint64_t close[kTileRows] = {};
+    if (!always_direct) sum_tile(rows, column, tile, MultiplyAdd{});
+    if (islands.any()) {
+      each_entry([&](int r, int v, V) {
+        const auto [both, between, same_island] = islands.terms(slots[r], column + v * kLanes<T>);
+        const V square = fma(tile[r][v], splat(T(-2)), both - between);
+        // Offsets from different origins cannot be subtracted, so such a pair skips form 2.
+        const uint32_t lost = bits(square < both * kCancelled), same = bits(same_island);
+        cancelled |= lost & same;
+        close[r] |= uint64_t{lost & ~same} << (v * kLanes<T>);
+        tile[r][v] = square;
+      });
+    } else if (!always_direct) {
+      V margin = splat(kInfinity<T>);
       each_entry([&](int r, int v, V both) {
         tile[r][v] = fma(tile[r][v], splat(T(-2)), both);
-        cancelled |= bits(tile[r][v] < both * kCancelled);
+        margin = vmin(fma(both, splat(-kCancelled), tile[r][v]), margin);  // passes over NaN
       });
+      cancelled = bits(margin < 0);
     }
-    uint64_t close[kTileRows] = {};
     if (cancelled) {
       Tile direct;
       sum_tile(rows, column, direct, [](V sum, V a, V b) { return fma(a - b, a - b, sum); });
       each_entry([&](int r, int v, V both) {
+        // A pair from two islands may change here too, but then it is about to be made exact.
         tile[r][v] = always_direct ? direct[r][v]
                                    : (tile[r][v] < both * kCancelled ? direct[r][v] : tile[r][v]);
         close[r] |= uint64_t{bits(tile[r][v] < both * kClose)} << (v * kLanes<T>);
@@ -152,7 +174,7 @@ class DistanceRows {
     if (points.metric == Metric::kEuclidean) {
       each_entry([&](int r, int v, V) { tile[r][v] = vsqrt(tile[r][v]); });
     }
-    for (int r = 0; cancelled && r < height; ++r) {
+    for (int r = 0; r < height; ++r) {
       each_bit(close[r], [&](int bit) {
         tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.distance(slots[r], column + bit);
       });

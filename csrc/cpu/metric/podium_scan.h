@@ -1,7 +1,7 @@
 // The filter of batch-hard mining: each anchor's three nearest negatives and three farthest
 // positives, by quantized distance.
 //
-// A key is a distance with the pair's place in its block in the low bits, so that plain minima
+// A key is a distance with a code for the pair in the low bits, so that plain minima
 // track values and indices together, with no branch. When the rows are their own references, each
 // tile serves its rows and its columns, and only the upper triangle is visited.
 #pragma once
@@ -35,7 +35,7 @@ class PodiumScan {
   enum Side { kNegatives, kPositives };
   static constexpr int32_t kNobody = INT32_MAX;
   static constexpr int32_t kPlaceMask = 511;
-  // Three terms lose their low bits to a key, and two positions are added to it.
+  // Three terms lose their low bits to a key, and two indices' low bits are added to it.
   static constexpr double kKeyError = 4 * (kPlaceMask + 1);
 
   static int32_t key_of(int64_t entry) { return entry >> 32; }
@@ -89,13 +89,13 @@ class PodiumScan {
     return pairs >= 8.0 * threads * kLargeBlock * kLargeBlock ? kLargeBlock : kSmallBlock;
   }
 
-  TileRows tile_rows(int64_t first, int64_t position) const {
+  TileRows tile_rows(int64_t first) const {
     TileRows rows{{}, {}, relations_.ref_count, 0};
     for (int r = 0; r < kTileRows; ++r) {
       const int64_t anchor = std::min(first + r, relations_.anchor_count - 1);
       rows.data[r] = quantized_.anchor(anchor);
-      rows.terms[r] =
-          (quantized_.halves[relations_.first_anchor + anchor] & ~kPlaceMask) + position + r;
+      rows.terms[r] = (quantized_.halves[relations_.first_anchor + anchor] & ~kPlaceMask) +
+                      (anchor & kPlaceMask);
       auto cover = [&](int64_t begin, int64_t end) {
         if (begin >= end || begin < 0) return;
         rows.masked_begin = std::min(rows.masked_begin, begin);
@@ -116,7 +116,7 @@ class PodiumScan {
     // Positives are met by a range of tiles only; most blocks have none.
     int64_t mixed_begin = tiles, mixed_end = 0;
     for (int64_t t = 0; t < tiles; ++t) {
-      rows[t] = tile_rows(first_anchor + t * kTileRows, t * kTileRows);
+      rows[t] = tile_rows(first_anchor + t * kTileRows);
       if (rows[t].masked_begin < first_slot + width && rows[t].masked_end > first_slot) {
         mixed_begin = std::min(mixed_begin, t);
         mixed_end = t + 1;
@@ -136,7 +136,7 @@ class PodiumScan {
       Ints terms[kFilterVectors];
       for (int v = 0; v < kFilterVectors; ++v) {
         terms[v] = (load(quantized_.halves + slot + v * kInts) & ~kPlaceMask) + iota<int32_t>() +
-                   int32_t(position + v * kInts);
+                   int32_t((slot + v * kInts) & kPlaceMask);
       }
       for (int64_t t = 0; t < tiles; ++t) {
         const int64_t anchor = first_anchor + t * kTileRows;
@@ -216,9 +216,9 @@ class PodiumScan {
     FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) columns[v] = column[v];
   }
 
-  // A key's low bits are the sum of the pair's two positions, so either one gives the other.
-  static int64_t entry(int32_t key, Side side, int64_t position, int64_t first_partner) {
-    const int64_t partner = ((side == kPositives ? ~key : key) - position) & kPlaceMask;
+  // A key's low bits are those of anchor + slot, so within a block either one gives the other.
+  static int64_t entry(int32_t key, Side side, int64_t own, int64_t first_partner) {
+    const int64_t partner = ((side == kPositives ? ~key : key) - own - first_partner) & kPlaceMask;
     return int64_t(uint64_t(key) << 32) | (first_partner + partner);
   }
 
@@ -230,7 +230,7 @@ class PodiumScan {
       if (!bits(lanes.place[0] < key_of(winners.place[kPlaces - 1]))) continue;
       FASTMINE_UNROLL for (int i = 0; i < kPlaces; ++i) {
         const int32_t key = lane_min(lanes.place[0]);
-        winners.offer(entry(key, side, r, first_slot));
+        winners.offer(entry(key, side, first_anchor + r, first_slot));
         const Ints taken = lanes.place[0] == key;
         for (int j = 0; j + 1 < kPlaces; ++j) {
           lanes.place[j] = taken ? lanes.place[j + 1] : lanes.place[j];
@@ -245,7 +245,7 @@ class PodiumScan {
     for (int64_t c = 0; c < width; ++c) {
       Podium<int64_t> winners = winners_[2 * (first_slot + c) + side];
       for (const Ints& keys : space.columns[side][c / kInts].place) {
-        winners.offer(entry(keys[c % kInts], side, c, first_anchor));
+        winners.offer(entry(keys[c % kInts], side, first_slot + c, first_anchor));
       }
       winners_[2 * (first_slot + c) + side] = winners;
     }

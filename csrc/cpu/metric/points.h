@@ -97,8 +97,7 @@ class Points : public Relations {
   const Team& team;
   bool finite = true;
   double spread = 0;
-  // The extremes of |u − centre|² over the finite rows; the smallest leaves out zeros.
-  double largest_square = 0, smallest_square = kInfinity<double>;
+  double largest_square = 0;  // of |u − centre|, over the finite rows
 
  private:
   Point<T> make_point(const T* x) const {
@@ -132,7 +131,7 @@ class Points : public Relations {
 
   void measure() {
     struct Part {
-      double largest = 0, smallest = kInfinity<double>, anchor_squares = 0;
+      double largest = 0, anchor_squares = 0;
       bool finite = true;
     };
     const int64_t step = std::max(rows_per_task(), ceil_div(slot_count, 256));
@@ -159,7 +158,6 @@ class Points : public Relations {
         if (is_anchor) part.anchor_squares += square;
         part.finite &= std::isfinite(4 * square);  // or a distance could overflow
         if (std::isfinite(square)) part.largest = std::max(part.largest, square);
-        if (square > 0) part.smallest = std::min(part.smallest, square);
       }
       parts[begin / step] = part;
     });
@@ -168,7 +166,6 @@ class Points : public Relations {
     for (int64_t task = 0; task < tasks; ++task) {
       finite &= parts[task].finite;
       largest_square = std::max(largest_square, parts[task].largest);
-      smallest_square = std::min(smallest_square, parts[task].smallest);
       squares += parts[task].anchor_squares;
     }
     const double mean_square = sum_squares(padded, [&](int64_t i, int64_t) {

@@ -9,60 +9,9 @@
 #include <numeric>
 
 #include "cpu/buffer.h"
-#include "cpu/simd.h"
+#include "look_up.h"
 
 namespace fastmine {
-
-// Writes the order that sorts `count` values; equal values keep their order. The values are
-// followed by a vector of infinities.
-template <class T>
-void sort_order(const T* values, int64_t count, int32_t* order) {
-  if (count > 32 * kLanes<T>) {
-    Buffer<std::pair<T, int32_t>> pairs(count);
-    for (int64_t i = 0; i < count; ++i) pairs[i] = {values[i], i};
-    std::sort(pairs + 0, pairs + count);
-    for (int64_t i = 0; i < count; ++i) order[i] = pairs[i].second;
-    return;
-  }
-  // For so few, counting each one's predecessors beats a sort's unpredictable branches.
-  for (int64_t first = 0; first < count; first += kLanes<T>) {
-    const Vec<T> mine = load(values + first);
-    const int64_t last = std::min(count, first + kLanes<T>);
-    Mask<T> before{};
-    for (int64_t i = 0; i < first; ++i) before -= values[i] <= mine;
-    for (int64_t i = first; i < last; ++i) {
-      before -= iota<Int<T>>() > Int<T>(i - first) ? values[i] <= mine : values[i] < mine;
-    }
-    for (int64_t i = last; i < count; ++i) before -= values[i] < mine;
-    for (int64_t i = first; i < last; ++i) order[before[i - first]] = i;
-  }
-}
-
-// table[index] in each lane, for a table of `Size` entries, padded to at least a vector.
-template <int Size, class T>
-FASTMINE_INLINE Vec<T> look_up(const T* table, Mask<T> index) {
-#if defined(__AVX512F__)
-  constexpr int kAtOnce = 2 * kLanes<T>;
-#else
-  constexpr int kAtOnce = kLanes<T>;
-#endif
-  if constexpr (Size > kAtOnce) {
-    return (index & (Size / 2)) != 0 ? look_up<Size / 2>(table + Size / 2, index)
-                                     : look_up<Size / 2>(table, index);
-  } else {
-#if defined(__clang__)
-    Vec<T> found;
-    FASTMINE_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
-      found[lane] = table[index[lane] & (Size - 1)];
-    }
-    return found;
-#else
-    if constexpr (Size > kLanes<T>)
-      return __builtin_shuffle(load(table), load(table + kLanes<T>), index);
-    return __builtin_shuffle(load(table), index);
-#endif
-  }
-}
 
 template <class T>
 class Ranks {

@@ -111,7 +111,7 @@ class HardestSearch {
 
   int32_t search_class(int64_t anchor) const {
     const auto [begin, end, own] = points_.anchors[anchor];
-    if (end - begin > refinement_budget(points_)) return kUnsettled;
+    if (end - begin > 48 + refinement_budget(points_)) return kUnsettled;
     Neighbor farthest{kInfinity<double>, INT32_MAX, -1};
     for (int32_t slot = begin; slot < end; ++slot) {
       if (slot != own) farthest = std::min(farthest, measured(points_, anchor, slot, -1));
@@ -140,6 +140,9 @@ Buffer<Picks> find_picks(const Points<T>& points, const Pick& positive, const Pi
   return picks;
 }
 
+// An insertion into a shortlist takes time in proportion to k.
+constexpr int64_t kMostShortlisted = 256;
+
 // Calls found(anchor, its k nearest references in order) for each anchor of an unlabelled batch.
 template <class T, class Found>
 void find_neighbors(const Points<T>& points, int64_t k, Found found) {
@@ -158,7 +161,8 @@ void find_neighbors(const Points<T>& points, int64_t k, Found found) {
 
   std::vector<int32_t> rest(count);
   std::iota(rest.begin(), rest.end(), 0);
-  const bool filtered = filter_applies(points) && k <= refinement_budget(points);
+  const bool filtered =
+      filter_applies(points) && k <= std::min(kMostShortlisted, refinement_budget(points));
   if (filtered) {
     std::vector<Query> queries(count);
     for (int32_t a = 0; a < count; ++a) queries[a].anchor = a;

@@ -23,8 +23,8 @@ struct Tally {
   }
 
   // Counts one triplet, whose cost uses `rival` for the negative's distance; returns its slope.
-  double add_triplet(const TripletRule& rule, double to_positive, double to_negative,
-                     double rival) {
+  FASTMINE_INLINE double add_triplet(const TripletRule& rule, double to_positive,
+                                     double to_negative, double rival) {
     const Cost<double> own = triplet_cost(rule.margin - (rival - to_positive), rule.soft);
     add_triplets(1, to_positive, to_negative);
     cost += own.value, active += own.active;

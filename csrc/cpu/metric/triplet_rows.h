@@ -8,6 +8,7 @@
 #include "anchor_row.h"
 #include "cpu/exponential.h"
 #include "ranks.h"
+#include "sort_order.h"
 #include "tally.h"
 
 namespace fastmine {

@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
+OLDEST_TRITON := .venv/triton-3.6
+
+.PHONY: setup demo test lint bench sanitize mutate gpu-compile gpu-check
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt $(NATIVE_SOURCES)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: setup
+	$(BIN)/fastmine train --out runs/demo --numbered
+
+# Idle OpenMP threads would otherwise spin on the cores that the other workers need.
+test: setup
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/mypy
+
+bench: setup
+	mkdir -p build
+	$(BIN)/pytest -q bench/test_operations.py --benchmark-quiet --benchmark-json build/bench.json
+	$(BIN)/python -m bench.report build/bench.json
+
+sanitize: setup
+	$(BIN)/python -m tools.sanitize
+
+mutate: setup
+	$(BIN)/python -m tools.mutate
+
+$(OLDEST_TRITON): | .venv/installed
+	$(BIN)/python -m pip install --no-deps --target $@ triton==3.6.0
+
+gpu-compile: setup $(OLDEST_TRITON)
+	$(BIN)/python -m tools.gpu_compile --also-triton $(OLDEST_TRITON)
+
+# GPU machines often have no network, so this uses the machine's own Python and torch.
+gpu-check:
+	$(PYTHON) -m tools.gpu_check

@@ -1,0 +1,115 @@
+// Local origins for large, tight clusters, inside which one common centre leaves every pair close.
+//
+// Each row is kept as y = u − μₐ, where μₐ is its island's origin; island 0 is the common centre.
+// For rows i and j on islands a and b,
+//   |uᵢ − uⱼ|² = |uᵢ − μᵦ|² + |uⱼ − μₐ|² − |μₐ − μᵦ|² − 2yᵢ·yⱼ,
+// so one product of offsets still gives every distance, with three small tables beside it.
+#pragma once
+
+#include <vector>
+
+#include "look_up.h"
+#include "points.h"
+
+namespace fastmine {
+
+template <class T>
+class Islands {
+ public:
+  static constexpr int kMost = 16;
+
+  Islands(const Points<T>& points, bool wanted) : points_(points) {
+    if (wanted) find_origins();
+    if (!any()) return;
+    padded_slots_ = round_up(points.slot_count, kSlotAlignment);
+    of_ = Buffer<Int<T>>(padded_slots_, 0);
+    by_slot_ = Buffer<T>(padded_slots_ * kMost, T(0));
+    by_origin_ = Buffer<T>(count() * padded_slots_, T(NAN));
+    points.row_team(points.slot_count * count())
+        .run_ranges(points.slot_count, kSlotAlignment, [&](int64_t begin, int64_t end, int) {
+          for (int64_t slot = begin; slot < end; ++slot) {
+            if (points.holds_row(slot)) place(slot);
+          }
+        });
+  }
+
+  bool any() const { return origins_.size() > 1; }
+  int count() const { return origins_.size(); }
+  int of(int64_t slot) const { return any() ? of_[slot] : 0; }
+  Point<T> origin(int island) const { return points_[origins_[island]]; }
+
+  // A vector of a point's offset from an island's origin.
+  FASTMINE_INLINE Vec<double> offset(Point<T> point, int island, int64_t start, int64_t n) const {
+    return island ? point.at(start, n) - origin(island).at(start, n)
+                  : points_.centred(point, start, n);
+  }
+
+  // A vector of μₐ − μᵦ, for two different islands.
+  Vec<double> between(int a, int b, int64_t start, int64_t n) const {
+    return a ? offset(origin(a), b, start, n) : -offset(origin(b), 0, start, n);
+  }
+
+  // For a slot and a vector of references: the formula's first two terms summed, and its third.
+  struct Terms {
+    Vec<T> both, between;
+    Mask<T> same_island;
+  };
+  FASTMINE_INLINE Terms terms(int64_t slot, int64_t column) const {
+    const Int<T> mine = of_[slot];
+    const Mask<T> theirs = load(of_ + column);
+    return {look_up<kMost>(by_slot_ + slot * kMost, theirs) +
+                load(by_origin_ + mine * padded_slots_ + column),
+            look_up<kMost>(between_[mine], theirs), theirs == mine};
+  }
+
+ private:
+  // A row joins an island whose origin is this much nearer, in squares, than the centre.
+  static constexpr double kJoins = 1.0 / 64, kFounds = 1.0 / 128;
+
+  double square_to(int island, int64_t slot) const {
+    const Point<T> point = points_[slot];
+    return sum_squares(points_.width,
+                       [&](int64_t i, int64_t n) { return offset(point, island, i, n); });
+  }
+
+  // A sampled reference becomes an origin if two more of the sample are very near it.
+  void find_origins() {
+    const int64_t refs = points_.ref_count;
+    std::vector<int32_t> sample(
+        std::min<int64_t>(3 * kMost, std::min(refs, points_.anchor_count) / 8));
+    const int64_t stretch = refs / std::max<int64_t>(sample.size(), 1);
+    // The uneven steps keep the sample out of step with rows that take turns.
+    for (size_t s = 0; s < sample.size(); ++s) sample[s] = s * stretch + (s * s / 3 + s) % stretch;
+    while (sample.size() >= 3 && count() < kMost) {
+      origins_.push_back(sample.back());
+      const double reach = kFounds * square_to(0, sample.back());
+      sample.pop_back();
+      if (std::erase_if(sample,
+                        [&](int32_t slot) { return square_to(count() - 1, slot) < reach; }) < 2) {
+        origins_.pop_back();
+      }
+    }
+    for (int a = 1; a < count(); ++a) {
+      for (int b = 0; b < a; ++b) between_[a][b] = between_[b][a] = square_to(b, origins_[a]);
+    }
+  }
+
+  void place(int64_t slot) {
+    double nearest = 0;
+    for (int island = 0; island < count(); ++island) {
+      const double square = square_to(island, slot);
+      by_slot_[slot * kMost + island] = by_origin_[island * padded_slots_ + slot] = square;
+      if (island == 0) nearest = kJoins * square;
+      if (square < nearest) nearest = square, of_[slot] = island;
+    }
+  }
+
+  const Points<T>& points_;
+  std::vector<int32_t> origins_{-1};  // their slots
+  int64_t padded_slots_ = 0;
+  Buffer<Int<T>> of_;
+  Buffer<T> by_slot_, by_origin_;  // |uᵢ − μᵦ|², laid out both ways
+  T between_[kMost][kMost] = {};
+};
+
+}  // namespace fastmine

@@ -1,0 +1,157 @@
+// For each of some anchors, the references that may still be among its k nearest.
+#pragma once
+
+#include <vector>
+
+#include "quantized.h"
+
+namespace fastmine {
+
+struct Neighbor {
+  double distance;
+  int32_t row;  // the caller's, which breaks ties
+  int32_t slot;
+
+  bool operator<(const Neighbor& other) const {
+    return distance < other.distance || (distance == other.distance && row < other.row);
+  }
+};
+
+// A sign of −1 makes the farthest reference the least.
+template <class T>
+Neighbor measured(const Points<T>& points, int64_t anchor, int32_t slot, double sign = 1) {
+  return {sign * points.distance(points.first_anchor + anchor, slot), points.row_of[slot], slot};
+}
+
+// Past this many exact distances for one anchor, a whole row in floats is cheaper.
+inline int64_t refinement_budget(const Relations& relations) {
+  return 16 + relations.ref_count / 16;
+}
+
+struct Query {
+  int32_t anchor;
+  int32_t limit = INT32_MAX - 1;  // a known bound on the halves of its k nearest
+};
+
+template <class T>
+class Shortlists {
+ public:
+  Shortlists(const Points<T>& points, const Quantized& quantized, int64_t k, const Query* queries,
+             int64_t count)
+      : limits(count + kFilterPanel, kGivenUp),
+        points_(points),
+        quantized_(quantized),
+        queries_(queries),
+        k_(k),
+        capacity_(2 * k + 24),
+        best_size_(round_up(k, kInts) + 1),
+        best_(count * best_size_, INT32_MAX),
+        entries_(count * capacity_),
+        counts_(count, {0, 0}) {
+    for (int64_t list = 0; list < count; ++list) {
+      limits[list] = queries[list].limit;
+      best_[list * best_size_] = INT32_MIN;
+    }
+  }
+
+  int32_t anchor(int64_t list) const { return queries_[list].anchor; }
+
+  int64_t given_up(int64_t first, int64_t last) const {
+    return std::count(limits + first, limits + last, kGivenUp);
+  }
+
+  // A bit for each of a list's negatives among the 64 slots from `slot` on.
+  FASTMINE_INLINE uint64_t negatives_among(int64_t list, int64_t slot) const {
+    auto before = [&](int64_t end) {
+      const int64_t n = std::clamp<int64_t>(end - slot, 0, 64);
+      return n == 64 ? ~uint64_t{0} : (uint64_t{1} << n) - 1;
+    };
+    const auto [begin, end, own] = points_.anchors[anchor(list)];
+    return before(points_.ref_count) & ~(before(end) ^ before(begin)) &
+           ~(before(own + 1) ^ before(own));
+  }
+
+  FASTMINE_INLINE void admit(int64_t list, int32_t half, int32_t slot) {
+    entries_[list * capacity_ + counts_[list].entries++] = {half, slot};
+    // An insertion into the k smallest halves, with no branch: each takes its left neighbour's
+    // value, or the new one, or keeps its own.
+    int32_t* best = best_ + list * best_size_;
+    for (int64_t i = best_size_ - 1 - kInts; i >= 0; i -= kInts) {
+      store(best + i + 1, vmin(vmax(load(best + i), splat(half)), load(best + i + 1)));
+    }
+    limits[list] = std::min(limits[list], quantized_.nearer_limit(best[k_], kHalfError));
+    if (counts_[list].entries == capacity_) make_room(list);
+  }
+
+  // Calls found(anchor, neighbours) and returns true, unless the list was given up.
+  template <class Found>
+  bool finish(int64_t list, Found found) {
+    if (limits[list] == kGivenUp) return false;
+    drop_excluded(list);
+    found(anchor(list), refine(list).data());
+    return true;
+  }
+
+  Buffer<int32_t> limits;  // by list, and padded with lists that admit nothing
+
+ private:
+  static constexpr int32_t kGivenUp = INT32_MIN;
+  static constexpr double kHalfError = 2;  // from rounding two squared lengths down
+
+  struct Entry {
+    int32_t half, slot;
+  };
+  struct Counts {
+    int32_t entries, refinements;
+  };
+
+  void drop_excluded(int64_t list) {
+    Entry* entries = entries_ + list * capacity_;
+    const int32_t limit = limits[list], count = counts_[list].entries;
+    int32_t kept = 0;
+    for (int32_t i = 0; i < count; ++i) {
+      entries[kept] = entries[i];
+      kept += entries[i].half <= limit;
+    }
+    counts_[list].entries = kept;
+  }
+
+  Buffer<Neighbor> refine(int64_t list) const {
+    const int64_t count = counts_[list].entries;
+    Buffer<Neighbor> neighbors(count);
+    for (int64_t i = 0; i < count; ++i) {
+      neighbors[i] = measured(points_, anchor(list), entries_[list * capacity_ + i].slot);
+    }
+    if (count > k_ + 4) {
+      std::partial_sort(neighbors + 0, neighbors + k_, neighbors + count);
+    } else {
+      std::sort(neighbors + 0, neighbors + count);
+    }
+    return neighbors;
+  }
+
+  __attribute__((noinline)) void make_room(int64_t list) {
+    drop_excluded(list);
+    Counts& counts = counts_[list];
+    if (counts.entries <= (k_ + capacity_) / 2) return;
+    counts.refinements += counts.entries - k_;
+    if (counts.refinements > refinement_budget(points_)) {
+      limits[list] = kGivenUp, counts.entries = 0;
+      return;
+    }
+    const Buffer<Neighbor> neighbors = refine(list);
+    for (int64_t i = 0; i < k_; ++i)
+      entries_[list * capacity_ + i] = {INT32_MIN, neighbors[i].slot};
+    counts.entries = k_;
+  }
+
+  const Points<T>& points_;
+  const Quantized& quantized_;
+  const Query* queries_;
+  const int64_t k_, capacity_, best_size_;
+  Buffer<int32_t> best_;  // for each list, a floor and then its smallest halves in order
+  Buffer<Entry> entries_;
+  Buffer<Counts> counts_;
+};
+
+}  // namespace fastmine

@@ -1,0 +1,153 @@
+"""The CPU kernels on batches of many tiles and blocks, where each fast path and fallback is taken."""
+
+import functools
+
+import pytest
+import torch
+
+import fastmine
+from fastmine.backends import instruction_sets
+from python_tests import brute_force
+from python_tests.cases import LAYOUTS, RULES, assert_near, labels_for, value_and_gradients
+
+SHAPES = {
+    "random": lambda noise, centres: noise,
+    "grid": lambda noise, centres: noise.round() * (torch.arange(noise.shape[1]) < 4),
+    "two_clusters": lambda noise, centres: pick(centres[:2], len(noise)) + 1e-4 * noise,
+    "many_clusters": lambda noise, centres: pick(centres, len(noise)) + 1e-4 * noise,
+    "nested_clusters": lambda noise, centres: (
+        pick(centres[:3], len(noise)) + 0.1 * pick(centres[3:6], len(noise)) + 1e-4 * noise
+    ),
+    "three_points": lambda noise, centres: pick(centres[:3], len(noise)),
+    "equal": lambda noise, centres: pick(centres[:1], len(noise)),
+    "outlier": lambda noise, centres: torch.cat([1e5 * noise[:1], noise[1:]]),
+}
+EVERY_SHAPE = pytest.mark.parametrize("shape", SHAPES)
+
+
+@pytest.fixture(params=instruction_sets.supported(), autouse=True)
+def instruction_set(request):
+    with instruction_sets.forced(request.param):
+        yield
+
+
+def pick(rows, count):
+    return rows[torch.randint(len(rows), (count,))]
+
+
+def points(shape, rows, width=19):
+    return SHAPES[shape](torch.randn(rows, width), torch.randn(30, width))
+
+
+def exact_squares(x, y):
+    return torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist") ** 2
+
+
+def assert_as_good(d, picked, best, exact_ties):
+    torch.testing.assert_close(d.gather(1, picked), d.gather(1, best), rtol=1e-5, atol=0)
+    assert not exact_ties or torch.equal(picked, best)
+
+
+def has_exact_ties(shape):
+    return shape in ("grid", "three_points", "equal")
+
+
+@pytest.mark.parametrize("form", ["uneven", "two", "bank"])
+@EVERY_SHAPE
+def test_hardest_picks(shape, form):
+    rows, bank = points(shape, 1001 if form == "bank" else 803), {}
+    labels = labels_for("two" if form == "two" else "uneven", len(rows))
+    if form == "bank":
+        own = torch.randint(-1, len(rows), (203,))
+        bank = {"ref_embeddings": rows, "ref_labels": labels, "self_indices": own}
+        rows, labels = rows[:203], labels[:203]
+    _, p, n = fastmine.mine_triplets(rows, labels, normalize=False, **bank)
+    d = exact_squares(rows, bank.get("ref_embeddings", rows))
+    same, other = brute_force.relations(labels, bank.get("ref_labels"), bank.get("self_indices"))
+    assert same.gather(1, p[:, None]).all() and other.gather(1, n[:, None]).all()
+    assert_as_good(d, p[:, None], d.where(same, -1).argmax(1, True), has_exact_ties(shape))
+    assert_as_good(d, n[:, None], d.where(other, torch.inf).argmin(1, True), has_exact_ties(shape))
+
+
+@functools.lru_cache(maxsize=1)
+def ranked(shape):
+    torch.manual_seed(0)
+    x = points(shape, 1601)
+    d = exact_squares(x, x).fill_diagonal_(torch.inf)
+    return x, d, d.argsort(dim=1, stable=True)
+
+
+@pytest.mark.parametrize("shape", SHAPES, scope="module")
+def test_neighbours(shape):
+    x, d, order = ranked(shape)
+    for k in (1, 3, 20, 300):
+        found, indices = fastmine.nearest_neighbors(x, k=k)
+        assert_as_good(d, indices, order[:, :k], has_exact_ties(shape))
+        torch.testing.assert_close(found.double(), d.gather(1, indices), rtol=1e-5, atol=0)
+    _, indices = fastmine.nearest_neighbors(x[:77], x, k=7, self_indices=torch.arange(77))
+    assert_as_good(d[:77], indices, order[:77, :7], has_exact_ties(shape))
+
+
+@pytest.mark.parametrize("squared", [True, False], ids=["squared", "euclidean"])
+@pytest.mark.parametrize("alone", [True, False], ids=["alone", "two_sides"])
+@EVERY_SHAPE
+def test_distances_and_the_pull_of_each_scale(shape, alone, squared):
+    x = points(shape, 333, 70).requires_grad_()
+    wide = x.detach().double().requires_grad_()
+    sides = (lambda x: (x, None)) if alone else (lambda x: (x[:130], x[100:]))
+    d = fastmine.pairwise_distances(*sides(x), squared=squared)
+    expected = brute_force.distances(*((wide, wide) if alone else sides(wide)), squared)
+    torch.testing.assert_close(d.double(), expected, rtol=1e-5, atol=0)
+    weights = torch.randn_like(d)
+    for mask in (expected >= 0, expected < 1e-2, torch.rand_like(d) < 0.02):
+        [gradient] = torch.autograd.grad(d, x, weights * mask, retain_graph=True)
+        [wanted] = torch.autograd.grad(expected, wide, weights.double() * mask, retain_graph=True)
+        assert_near(gradient, wanted, 1e-5)
+
+
+@functools.lru_cache(maxsize=1)
+def grid_problem(layout, mining):
+    torch.manual_seed(0)
+    x, labels = points("grid", 600 if layout == "two" else 170), labels_for(layout, 600)
+    options = {"mining": mining, "normalize": False, "margin": 2, "reduction": "none"}
+    if layout == "two":  # few anchors, each with more positives than fit in registers
+        options |= {"ref_embeddings": x, "ref_labels": labels}
+        x = x[:9]
+    if layout in ("sorted", "multi_hot"):
+        options |= {"swap": True, "soft": layout == "sorted"}
+    labels = labels[: len(x)]
+    expected = value_and_gradients(fastmine.triplet_loss, x, labels, **options, backend="reference")
+    return x, labels, options, expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["f32", "f64"])
+@pytest.mark.parametrize("mining", RULES, scope="module")
+@pytest.mark.parametrize("layout", LAYOUTS, scope="module")
+def test_rules_across_blocks(layout, mining, dtype):
+    x, labels, options, (expected, expected_gradients) = grid_problem(layout, mining)
+    value, gradients = value_and_gradients(fastmine.triplet_loss, x.to(dtype), labels, **options)
+    for part, wanted in zip((value, *gradients), (expected, *expected_gradients), strict=True):
+        assert_near(part, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("shape", ["random", "nested_clusters", "many_clusters"])
+def test_results_are_bit_identical_for_any_number_of_threads(shape):
+    x, labels = points(shape, 1601, 40), labels_for("uneven", 1601)
+    losses = [functools.partial(fastmine.triplet_loss, mining=mining) for mining in RULES]
+    losses += [fastmine.contrastive_loss, lambda x, _: fastmine.pairwise_distances(x)]
+
+    def results(threads):
+        torch.set_num_threads(threads)
+        found = [*fastmine.nearest_neighbors(x, k=5), *fastmine.mine_triplets(x, labels)]
+        for loss in losses:
+            value, gradients = value_and_gradients(loss, x[:500], labels[:500])
+            found += [value, *gradients]
+        return found
+
+    before = torch.get_num_threads()
+    try:
+        alone = results(1)
+        for threads in (2, 5):
+            assert all(map(torch.equal, alone, results(threads)))
+    finally:
+        torch.set_num_threads(before)
