@@ -1,0 +1,69 @@
+"""Breaks the CPU kernels on purpose, one fault at a time, and checks that the tests notice.
+
+It works on a copy in build/mutate. Arguments choose faults by name.
+"""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pybind11
+
+from fastmine.backends import instruction_sets
+
+ROOT = Path(__file__).parent.parent.resolve()
+COPY = ROOT / "build" / "mutate"
+FAULTS = {
+    "tail-mask": ("podium_scan.h", "slots < int32_t(relations.ref_count)", "slots >= 0"),
+    "tie-rule": ("shortlists.h", "row < other.row", "row > other.row"),
+    "sign": ("sparse_loss.h", "-slope * distance_slope(rival", "slope * distance_slope(rival"),
+    "filter-bound": ("quantized.h", "slack_ = 4 *", "slack_ = 0 *"),
+    "cancellation": ("distance_rows.h", "kClose = 1.0 / 512", "kClose = 0"),
+    "hinge-corner": ("triplet_rows.h", "less_than<T>(d + rule_", "at_most<T>(d + rule_"),
+    "island-gaps": ("dense_gradient.h", "between(other, own,", "between(own, other,"),
+}
+SUITE = ["known_values", "protocol", "numerical_promise", "cpu_kernels", "against_brute_force"]
+
+
+def suite_passes() -> bool:
+    name = instruction_sets.chosen()
+    build = ["cmake", "--build", "build", "--target", f"metric_{name}"]
+    subprocess.run(build, cwd=COPY, check=True, stdout=subprocess.DEVNULL)
+    files = [f"python_tests/test_{part}.py" for part in SUITE]
+    tests = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-k", name, *files]
+    result = subprocess.run(tests, cwd=COPY, capture_output=True, text=True)
+    print(*result.stdout.splitlines()[-3:], sep="\n")
+    return result.returncode == 0
+
+
+def main() -> None:
+    for part in ("csrc", "fastmine", "python_tests"):
+        shutil.copytree(ROOT / part, COPY / part, dirs_exist_ok=True, copy_function=shutil.copy)
+    for part in ("CMakeLists.txt", "pyproject.toml"):
+        shutil.copy(ROOT / part, COPY)
+    settings = [
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+    ]
+    configure = ["cmake", "-S", ".", "-B", "build", "-G", "Ninja", *settings]
+    subprocess.run(configure, cwd=COPY, check=True, stdout=subprocess.DEVNULL)
+    if not sys.argv[1:] and not suite_passes():
+        sys.exit("the tests fail with no fault planted")
+
+    missed = []
+    for name in sys.argv[1:] or FAULTS:
+        file, right, wrong = FAULTS[name]
+        path = COPY / "csrc/cpu/metric" / file
+        source = path.read_text(encoding="utf-8")
+        if source.count(right) != 1:
+            sys.exit(f"{name}: {right!r} must stand exactly once in {file}")
+        path.write_text(source.replace(right, wrong), encoding="utf-8")
+        print(f"== {name}")
+        missed += [name] * suite_passes()
+        path.write_text(source, encoding="utf-8")
+    sys.exit(f"not noticed: {', '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Runs the CPU kernels under sanitizers and on emulated Arm: `make sanitize`."""

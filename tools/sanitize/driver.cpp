@@ -1,0 +1,206 @@
+// Runs every CPU kernel on seeded random problems, with no Python, for sanitizers and emulators.
+//
+// Arrays are exactly as long as they must be, so that any overrun is seen. Each problem on small
+// integers prints a digest of its results, which every build must agree on.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "cpu/importance/kernels.h"
+#include "cpu/metric/api.h"
+
+using namespace fastmine;
+
+namespace {
+
+std::mt19937 generator;
+int64_t below(int64_t limit) { return generator() % limit; }
+double uniform() { return generator() / 2147483648.0 - 1; }
+
+template <class T>
+T one_of(std::initializer_list<T> choices) {
+  return choices.begin()[below(choices.size())];
+}
+
+int32_t on_new_threads(int64_t begin, int64_t end, int64_t, void (*body)(int64_t, int64_t, void*),
+                       void* context) {
+  std::vector<std::jthread> threads;
+  for (int64_t i = begin + 1; i < end; ++i) threads.emplace_back(body, i, i + 1, context);
+  body(begin, begin + 1, context);
+  return 0;
+}
+
+enum Values { kGrid, kRandom, kClusters, kSpecial };
+
+template <class T>
+std::vector<T> make_rows(int64_t count, int64_t width, Values kind) {
+  std::vector<T> rows(count * width);
+  const int64_t clusters = one_of({1, 2, 40});
+  const double noise = one_of({0.0, 1e-4});
+  for (int64_t i = 0; i < count * width; ++i) {
+    const double centre = std::sin(i / width % clusters * 7 + i % width);
+    rows[i] = kind == kGrid       ? below(5) - 2
+              : kind == kClusters ? centre + noise * uniform()
+                                  : uniform();
+  }
+  using Limits = std::numeric_limits<T>;
+  const T special =
+      one_of<T>({NAN, INFINITY, Limits::max(), Limits::denorm_min(), 1e-30, 1e13, -0.0});
+  if (kind == kSpecial) std::fill_n(rows.begin() + below(count) * width, 1 + below(width), special);
+  return rows;
+}
+
+std::vector<int64_t> make_integers(int64_t count, int64_t lowest, int64_t limit) {
+  std::vector<int64_t> values(count);
+  for (int64_t& value : values) value = lowest + below(limit - lowest);
+  return values;
+}
+
+template <class T>
+void print_digest(bool comparable, const std::vector<T>& values) {
+  double sum = 0;
+  for (size_t i = 0; comparable && i < values.size(); ++i)
+    sum += std::fabs(values[i]) * (1 + i % 7);
+  std::printf(" %.9g", sum);
+}
+
+template <class T>
+void try_metric_kernels(const Team& team, int64_t most_rows) {
+  const Values kind = one_of({kGrid, kGrid, kRandom, kClusters, kSpecial});
+  const bool alone = below(2), large = most_rows > 1000, exact = kind == kGrid;
+  const int64_t count = most_rows - below(large ? 50 : most_rows);
+  const int64_t refs = alone ? count : 1 + below(most_rows);
+  const int64_t width = 1 + below(large ? 20 : one_of({4, 40, 140})), words = one_of({0, 0, 0, 2});
+  const int64_t classes = large ? 300 : one_of<int64_t>({1, 2, 9, count});
+  const auto rows = make_rows<T>(count, width, kind), ref_rows = make_rows<T>(refs, width, kind);
+  const auto labels = make_integers(count * std::max<int64_t>(words, 1), 0, classes);
+  const auto ref_labels = make_integers(refs * std::max<int64_t>(words, 1), 0, classes);
+  const auto own = make_integers(count, -1, refs);
+  const Metric metric = Metric(below(3));
+  const Batch plain{sizeof(T) == 8,
+                    rows.data(),
+                    alone ? nullptr : ref_rows.data(),
+                    count,
+                    refs,
+                    width,
+                    nullptr,
+                    nullptr,
+                    0,
+                    alone || below(2) ? nullptr : own.data(),
+                    nullptr,
+                    -1,
+                    metric,
+                    !exact && below(2)};
+  Batch batch = plain;
+  batch.labels = labels.data(), batch.ref_labels = ref_labels.data(), batch.label_words = words;
+
+  std::vector<T> grad(rows.size()), ref_grad(ref_rows.size()), norms(count), weights(count, 2);
+  const Pick picks[2] = {{true, -INFINITY, INFINITY, false},
+                         {false, -INFINITY, INFINITY, !below(4)}};
+  std::vector<int64_t> picked(2 * count);
+  extremes(batch, picks[0], picks[1], picked.data(), team);
+  print_digest(exact, picked);
+
+  const bool visits = count * refs < 20000;
+  const TripletRule rule{1, visits && below(2), visits && below(2), one_of<double>({-INFINITY, 0}),
+                         one_of<double>({INFINITY, 1, 3})};
+  const PairRule pair_rule{0,   3,         int(1 + below(2)),
+                           0.5, -INFINITY, one_of<double>({INFINITY, -INFINITY})};
+  for (Mining mining : {Mining::kHard, Mining::kSemihard, Mining::kBand, Mining::kPairs}) {
+    if (large && mining != Mining::kHard && below(3)) continue;
+    Batch used = batch;
+    const int64_t listed_count = below(one_of({5, 900}));
+    std::vector<int64_t> listed;
+    for (int64_t limit : {count, refs, mining == Mining::kPairs ? 2 : refs}) {
+      for (int64_t i = 0; i < listed_count; ++i) listed.push_back(below(limit));
+    }
+    if (!below(4)) {
+      used = plain;
+      used.self_indices = nullptr, used.listed = listed.data(), used.listed_count = listed_count;
+    }
+    const Reduction reduction = Reduction(below(4));
+    const bool per_anchor = reduction == Reduction::kNone, wants_grad = below(6);
+    std::vector<T> value(per_anchor ? count : 1);
+    std::vector<double> totals(kTotals);
+    loss(used,
+         {mining, rule, pair_rule, reduction, per_anchor && below(2) ? weights.data() : nullptr},
+         {value.data(), totals.data(), wants_grad ? grad.data() : nullptr,
+          wants_grad && !alone && below(2) ? ref_grad.data() : nullptr,
+          wants_grad ? norms.data() : nullptr},
+         team);
+    for (const auto& part : {value, grad, ref_grad, norms}) print_digest(exact, part);
+    print_digest(exact, totals);
+  }
+
+  Batch whole = plain;
+  whole.self_indices = nullptr;
+  std::vector<T> matrix(count * refs), upstream(count * refs, 1);
+  distances(whole, matrix.data(), team);
+  distances_gradient(whole, matrix.data(), upstream.data(), grad.data(),
+                     alone ? nullptr : ref_grad.data(), team);
+  for (const auto& part : {matrix, grad}) print_digest(exact, part);
+
+  if (refs > 1) {
+    const int64_t k = 1 + below(std::min<int64_t>(refs - 1, one_of({1, 12, 400})));
+    std::vector<T> found(count * k);
+    std::vector<int64_t> indices(count * k);
+    nearest(plain, k, found.data(), indices.data(), team);
+    print_digest(exact, indices);
+  }
+  if (visits) {
+    std::vector<int64_t> triplets;
+    auto allocate = [&](int64_t total) {
+      return (triplets = std::vector<int64_t>(3 * total)).data();
+    };
+    list_triplets(batch, one_of({Mining::kSemihard, Mining::kBand}), rule, allocate, team);
+    print_digest(exact, triplets);
+  }
+}
+
+template <class T>
+void try_importance_kernels(const Team& team) {
+  const Values kind = one_of({kGrid, kSpecial});
+  const int64_t samples = 1 + below(20), groups = 1 + below(2), length = 1 + below(80);
+  std::vector<T> data[2], results(samples);
+  std::vector<int64_t> positions[2], features[2];
+  Factor factors[2];
+  for (int side : {0, 1}) {
+    const int64_t width = 1 + below(80);
+    const bool transposed = below(2);
+    data[side] = make_rows<T>(samples * groups, length * width, kind);
+    for (int64_t t = 0; t < length; ++t) positions[side].push_back(transposed ? t : t * width);
+    for (int64_t d = 0; d < width; ++d) features[side].push_back(transposed ? d * length : d);
+    factors[side] = {data[side].data(),      groups * length * width, length * width,
+                     positions[side].data(), features[side].data(),   width};
+  }
+  outer_product_norms(team, {factors[0], factors[1], samples, groups, length, bool(below(2)), 0.01},
+                      results.data());
+  print_digest(kind == kGrid, results);
+
+  const int64_t classes = 1 + below(one_of({12, 3000}));
+  const auto logits = make_rows<T>(samples, classes, kind);
+  classifier_scores(team, logits.data(), make_integers(samples, 0, classes).data(), samples,
+                    classes, results.data());
+  print_digest(kind == kGrid, results);
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  for (int seed = 0; seed < std::atoi(arguments[1]); ++seed) {
+    generator.seed(seed);
+    const Team team{on_new_threads, 1 + seed % 3, {}};
+    const int64_t most_rows = seed % 50 == 7 ? 1650 : seed % 5 ? 70 : 420;
+    try {
+      seed % 4 ? try_importance_kernels<float>(team) : try_importance_kernels<double>(team);
+      seed % 4 ? try_metric_kernels<float>(team, most_rows)
+               : try_metric_kernels<double>(team, most_rows);
+    } catch (NeedsDouble) {  // both are the kernels' own answers to values out of range
+    } catch (const std::overflow_error&) {
+    }
+    std::printf("\n");
+  }
+}
