@@ -42,10 +42,11 @@ class Stage:
         """Takes the weights and Adam's averages, but not its rate, from a stage's checkpoint."""
         self.model.load_state_dict(storage.load_tensors(folder, "model"))
         state = self.optimizer.state_dict()
-        state["state"] = {
-            number: storage.load_tensors(folder, f"adam{number}")
-            for number, _ in enumerate(self.model.parameters())
-        }
+        for number, weight in enumerate(self.model.parameters()):
+            saved = state["state"][number] = storage.load_tensors(folder, f"adam{number}")
+            # Fused Adam walks raw memory, so its averages must be laid out as the weight is.
+            for name in ("exp_avg", "exp_avg_sq"):
+                saved[name] = torch.empty_like(weight).copy_(saved[name])
         self.optimizer.load_state_dict(state)
         facts = storage.load_facts(folder)
         if self.sampler is not None:
