@@ -33,7 +33,10 @@ def _dump(cubin: Path, *options: str) -> str:
     tools = Path(triton.origin).parent / "backends/nvidia/bin"
     command = [str(tools / "cuobjdump"), *options, str(cubin)]
     # cuobjdump finds nvdisasm on the path.
-    return subprocess.check_output(command, text=True, env={"PATH": str(tools)})
+    done = subprocess.run(command, capture_output=True, text=True, env={"PATH": str(tools)})
+    if done.returncode:
+        raise RuntimeError(f"cuobjdump failed on {cubin}: {done.stderr}")
+    return done.stdout
 
 
 def inspect(cubin: Path, toolchain: str, architecture: int, dynamic_shared: int = 0) -> list[Row]:

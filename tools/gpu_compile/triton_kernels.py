@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import triton
+from torch import is_tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -23,7 +24,7 @@ from . import launches
 from .report import Row, inspect
 
 
-class _Driver:
+class OfflineDriver:
     """Stands for a GPU. Triton keeps one cache for each device, so each target is a device."""
 
     def __init__(self, architecture: int) -> None:
@@ -44,9 +45,9 @@ def _name(function: JITFunction) -> str:
 
 
 def _variant(function: JITFunction, arguments: tuple[Any, ...]) -> str:
-    """What sets a launch apart: its first float type, absent (−) pointers, and switches."""
-    types = [str(value.dtype) for value in arguments if hasattr(value, "dtype")]
-    notes = [name.removeprefix("torch.") for name in types if "float" in name][:1]
+    """What sets a launch apart: narrow float types, absent (−) pointers, and switches."""
+    types = [str(value.dtype).removeprefix("torch.") for value in arguments if is_tensor(value)]
+    notes = sorted({name for name in types if "float" in name} - {"float64"})
     for parameter, value in zip(function.params, arguments, strict=False):
         if not parameter.is_constexpr:
             notes += [f"−{parameter.name}"] * (value is None)
@@ -76,7 +77,7 @@ def uncovered(launched: list[JITFunction]) -> list[str]:
 
 
 def rows(name_filter: str, architecture: int) -> list[Row]:
-    triton.runtime.driver.set_active(_Driver(architecture))
+    triton.runtime.driver.set_active(OfflineDriver(architecture))
     run, launched, found = JITFunction.run, [], {}
 
     def intercept(function: JITFunction, *arguments: Any, **options: Any) -> None:

@@ -21,10 +21,26 @@ Real = tl.float64
 
 INF = tl.constexpr(float("inf"))
 
+MOST_REGISTERS = 255
 # Enough programs to fill the largest GPUs a few times over.
-PROGRAMS = 1024
+PROGRAMS = 1 if INTERPRETED else 1024
 # The interpreter's time goes by operations, not by elements, so it gets tiles at least this large.
-_INTERPRETED_TILE = {"ROWS": 64, "COLUMNS": 64, "DIMS": 64, "DIRECT_DIMS": 16}
+INTERPRETED_TILE = {"ROWS": 64, "COLUMNS": 64, "DIMS": 64, "DIRECT_DIMS": 16}
+
+
+def architecture() -> int:
+    """The current GPU's, such as 90 for Hopper, whose settings the interpreter also takes."""
+    return 90 if INTERPRETED else _architecture(triton.runtime.driver.active.get_current_device())
+
+
+@functools.cache
+def _architecture(device: int) -> int:
+    return triton.runtime.driver.active.get_current_target().arch
+
+
+def paired_registers() -> int:
+    """So few that two programs of 8 warps share a multiprocessor; only Hopper's code fits."""
+    return 128 if architecture() == 90 else MOST_REGISTERS
 
 
 class Kernel:
@@ -37,15 +53,19 @@ class Kernel:
             if parameter.annotation in (Count, tl.int64)
         ]
         self.function = triton.jit(function, do_not_specialize=sizes)
-        self.gpu_tile = self.tile = tile
+        self._tile = tile
+
+    @property
+    def tile(self) -> dict[str, int]:
         if INTERPRETED:
-            self.tile = {name: max(n, _INTERPRETED_TILE.get(name, n)) for name, n in tile.items()}
+            return {name: max(n, INTERPRETED_TILE.get(name, 0)) for name, n in self._tile.items()}
+        return self._tile
 
     def blocks(self, count: int, axis: str = "ROWS") -> int:
         return -(-count // self.tile[axis])
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return functools.partial(self.function[grid], **self.tile)
+        return functools.partial(self.function[grid], enable_fp_fusion=True, **self.tile)
 
 
 def kernel(**tile: int) -> Callable[[Callable[..., None]], Kernel]:
@@ -54,7 +74,7 @@ def kernel(**tile: int) -> Callable[[Callable[..., None]], Kernel]:
 
 def splits(blocks: int, most: int) -> int:
     """Among how many programs each of `blocks` pieces of work is shared, to fill the GPU."""
-    return 1 if INTERPRETED else max(1, min(most, PROGRAMS // blocks))
+    return max(1, min(most, PROGRAMS // blocks))
 
 
 def on_device(rows: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -79,7 +99,7 @@ def in_steps(
 
 @triton.jit
 def block_indices(block: Block, count: Block, SIZE: tl.constexpr) -> tuple[Block, Block]:
-    """A block's indices as int64, and which exist. The others repeat the last, so loads are safe."""
+    """A block's int64 indices, and which exist. The others repeat the last, so loads are safe."""
     indices = tl.cast(block, tl.int64) * SIZE + tl.arange(0, SIZE)
     return tl.minimum(indices, count - 1), indices < count
 

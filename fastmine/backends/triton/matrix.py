@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Block, Count, any_of, block_indices, kernel, splits
+from .launch import Block, Count, any_of, block_indices, kernel, paired_registers, splits
 from .space import (
     DOT,
     EUCLIDEAN,
@@ -29,7 +29,9 @@ def fill_distances(space: Space, anchors: Side, distances: Tensor, kinds: Tensor
     """Writes d from `anchors` to every reference, and whether each is positive or negative."""
     tiles = measure.blocks(len(anchors.norms)) * measure.blocks(space.ref_count, "COLUMNS")
     words = None if kinds is None else space.words
-    measure[(tiles,)](*space.measuring(anchors), distances, kinds, words)
+    measure[(tiles,)](
+        *space.measuring(anchors), distances, kinds, words, maxnreg=paired_registers()
+    )
 
 
 def add_pulls(
@@ -54,7 +56,7 @@ def add_pulls(
         pull[grid](*sides, distances, weights, target, transposed)
 
 
-@kernel(ROWS=64, COLUMNS=64, DIMS=16, DIRECT_DIMS=1, num_warps=8, num_stages=3)
+@kernel(ROWS=32, COLUMNS=64, DIMS=16, DIRECT_DIMS=1, num_warps=8, num_stages=3)
 def measure(
     anchors: Side,
     refs: Side,
@@ -105,7 +107,7 @@ def _factors(
     return factors, tl.where(metric == DOT, False, close & (factors != 0))
 
 
-@kernel(ROWS=32, COLUMNS=16, DIMS=128, num_warps=4, num_stages=2)
+@kernel(ROWS=32, COLUMNS=16, DIMS=128, num_warps=8, num_stages=3)
 def pull(
     mine: Side,
     others: Side,
@@ -144,7 +146,7 @@ def pull(
     gradient = tl.where(metric == DOT, 0, tl.sum(totals, 1)[:, None] * x) - products
 
     if any_of(skipped):
-        for tile in tl.range(part, tiles, parts, num_stages=1):
+        for tile in tl.range(part, tiles, parts, num_stages=1, disable_licm=True):
             columns, live = block_indices(tile, other_count, COLUMNS)
             entries = starts + columns[None, :] * step
             factors, close = _factors(mine, others, rows, columns, entries, live, *matrices)
@@ -153,8 +155,7 @@ def pull(
             while column < other_count:
                 factor = tl.sum(tl.where(close & (columns[None, :] == column), factors, 0), 1)
                 y = tl.load(others.points + column * width + dims, dims < width, 0.0)
-                x = load_rows(mine.points, rows, dims, width)
-                gradient += factor[:, None] * (x - y[None, :])
+                gradient += factor[:, None] * (load_rows(mine.points, rows, dims, width) - y)
                 column = tl.min(tl.where(pending > column, pending, other_count))
     mask = live_rows[:, None] & (dims < width)
     tl.atomic_add(pulls + rows[:, None] * width + dims, gradient, mask, sem="relaxed")

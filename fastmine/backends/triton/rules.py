@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..protocol import PairRule, Progress, Rule, TripletRule
-from .launch import in_steps
+from .launch import Kernel, in_steps
 from .ledger import Ledger
 from .matrix import add_pulls, fill_distances
 from .ranks import Scratch, pick_semihard, weigh_band
@@ -16,7 +16,7 @@ from .space import Side, Space
 from .stripe import Stripe, weigh_pairs
 from .visits import charge_visited, list_visited
 
-# Entries in a stripe. Each takes 17 bytes, and up to 20 more for ranks and picks.
+# Entries in a stripe. Each takes 17 bytes, and up to 16 more for ranks and picks.
 STRIPE_ENTRIES = 3_300_000
 _HEIGHT_STEP = 32
 
@@ -26,9 +26,10 @@ class Measured(NamedTuple):
     anchors: Side
     stripe: Stripe
 
-    def shape(self) -> tuple[Stripe, int, int]:
-        """The first arguments of a kernel over the stripe."""
-        return self.stripe, len(self.anchors.norms), self.stripe.distances.shape[1]
+    def run(self, kernel: Kernel, *arguments: object) -> None:
+        """Launches a kernel over the stripe."""
+        count, ref_count = len(self.anchors.norms), self.stripe.distances.shape[1]
+        kernel[(kernel.blocks(count),)](self.stripe, count, ref_count, *arguments)
 
     def part(self, values: Tensor | None) -> Tensor | None:
         return None if values is None else values[self.rows]
@@ -55,21 +56,24 @@ def charge(ledger: Ledger, rule: Rule, wait: bool = False) -> None:
     space = ledger.space
     share = 2 if isinstance(rule, TripletRule) and rule.swap else 1  # swap takes two stripes
     for measured in stripes(space, space.anchors, wait=wait, share=share):
-        count = len(measured.anchors.norms)
-        books = *measured.shape(), ledger.sums[measured.rows], measured.part(ledger.anchor_weights)
+        books = ledger.sums[measured.rows], measured.part(ledger.anchor_weights)
         if isinstance(rule, PairRule):
-            weigh_pairs[(weigh_pairs.blocks(count),)](*books, *rule)
+            measured.run(weigh_pairs, *books, *rule)
         elif rule.mining == "band" and not (rule.soft or rule.swap):
-            limits = rule.margin, math.nextafter(rule.margin, -math.inf), rule.low, rule.high
-            weigh_band[(weigh_band.blocks(count),)](*books, _scratch(measured.stripe), *limits)
+            _rank(rule, measured, books)
         else:
             _visit(ledger, rule, measured, books)
         _add_pulls(ledger, measured, ledger.pulls)
 
 
-def _scratch(stripe: Stripe) -> Scratch:
-    like = stripe.distances
-    return Scratch(torch.empty_like(like), torch.empty_like(like, dtype=torch.int64))
+def _scratch(ordered: Tensor) -> Scratch:
+    return Scratch(ordered, torch.empty_like(ordered, dtype=torch.int64))
+
+
+def _rank(rule: TripletRule, measured: Measured, books: tuple[object, ...]) -> None:
+    scratch = _scratch(torch.empty_like(measured.stripe.weights))
+    limits = rule.margin, math.nextafter(rule.margin, -math.inf), rule.low, rule.high
+    measured.run(weigh_band, *books, scratch, *limits)
 
 
 def _add_pulls(ledger: Ledger, measured: Measured, pulls: Tensor | None) -> None:
@@ -85,8 +89,8 @@ def _mining(
     picks = None
     if rule.mining == "semihard":
         picks = torch.empty_like(measured.stripe.kinds, dtype=torch.int32)
-        grid = (pick_semihard.blocks(len(measured.anchors.norms)),)
-        pick_semihard[grid](*measured.shape(), _scratch(measured.stripe), picks, space.index_mask)
+        scratch = _scratch(measured.stripe.weights)  # they are not yet in use
+        measured.run(pick_semihard, scratch, picks, space.index_mask)
     return picks, rule.low, rule.high
 
 
@@ -94,16 +98,15 @@ def _visit(
     ledger: Ledger, rule: TripletRule, measured: Measured, books: tuple[object, ...]
 ) -> None:
     space, mining = ledger.space, _mining(ledger.space, rule, measured)
-    grid = (charge_visited.blocks(len(measured.anchors.norms)),)
     cost = _rounder(ledger), rule.margin, int(rule.soft)
     measured.stripe.weights.zero_()
     if not rule.swap:
-        charge_visited[grid](*books, *mining, None, 0, space.ref_count, *cost)
+        measured.run(charge_visited, *books, *mining, None, 0, space.ref_count, *cost)
         return
     for rivals in stripes(space, space.refs, wait=False, share=2):
         rivals.stripe.weights.zero_()
         positives = rivals.stripe, rivals.rows.start, rivals.rows.stop
-        charge_visited[grid](*books, *mining, *positives, *cost)
+        measured.run(charge_visited, *books, *mining, *positives, *cost)
         _add_pulls(ledger, rivals, ledger.ref_pulls)
 
 
@@ -120,6 +123,5 @@ def fill_listing(
 ) -> None:
     """Writes each anchor's triplets from its offset onward."""
     for measured in stripes(space, space.anchors, progress):
-        grid = (list_visited.blocks(len(measured.anchors.norms)),)
         listing = measured.rows.start, offsets, triplets, triplets.shape[1]
-        list_visited[grid](*measured.shape(), *_mining(space, rule, measured), *listing)
+        measured.run(list_visited, *_mining(space, rule, measured), *listing)

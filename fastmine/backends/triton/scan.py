@@ -8,7 +8,18 @@ from torch import Tensor
 
 from ..protocol import Pick
 from .keys import NO_KEY, key_distance, pack
-from .launch import Block, Count, Real, any_of, block_indices, exact, kernel, splits
+from .launch import (
+    MOST_REGISTERS,
+    Block,
+    Count,
+    Real,
+    any_of,
+    block_indices,
+    exact,
+    kernel,
+    paired_registers,
+    splits,
+)
 from .space import Side, Space, in_metric, on_side, tile_distances
 
 # The host cannot know how long a queue is, so a fixed number of programs work through it.
@@ -51,10 +62,12 @@ def _launch(
     farthest = pick.farthest << side | rival_farthest << (1 - side)
     limits = float(pick.low), float(pick.high), int(pick.semihard), limited
     work = keys, space.index_mask, rows.start, rows.stop, *queue, side, farthest
-    scan[grid](*space.measuring(space.anchors), *work, *limits, space.words)
+    plain = not limited and queue[0] is None and space.words is None
+    registers = paired_registers() if plain else MOST_REGISTERS
+    scan[grid](*space.measuring(space.anchors), *work, *limits, space.words, maxnreg=registers)
 
 
-@kernel(ROWS=32, COLUMNS=64, DIMS=16, DIRECT_DIMS=1, num_warps=4, num_stages=3)
+@kernel(ROWS=32, COLUMNS=64, DIMS=16, DIRECT_DIMS=1, num_warps=8, num_stages=3)
 def scan(
     anchors: Side,
     refs: Side,
@@ -87,14 +100,16 @@ def scan(
     if queue is not None:
         length = tl.load(queued + side)
 
-    for block in range(tl.program_id(0), tl.cdiv(length, ROWS), tl.num_programs(0)):
+    # Hoisting the addresses out of these loops would spill registers.
+    blocks, tiles = tl.cdiv(length, ROWS), tl.cdiv(ref_count, COLUMNS)
+    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), disable_licm=True):
         rows, live = block_indices(block, length, ROWS)
         if queue is not None:
             rows = tl.load(queue + offset + rows)
         else:
             rows += first
         best = tl.full((ROWS,), NO_KEY, tl.int64)
-        for tile in range(tl.program_id(1), tl.cdiv(ref_count, COLUMNS), tl.num_programs(1)):
+        for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), disable_licm=True):
             # Indices past the end repeat the last, which changes no extreme.
             columns = block_indices(tile, ref_count, COLUMNS)[0]
             if order is not None:

@@ -1,13 +1,11 @@
 """Finds extremes and neighbours: through the sieve where that pays, and exactly in any case."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from ..protocol import Pick, Progress
 from .keys import no_keys
-from .launch import in_steps, splits
+from .launch import architecture, in_steps
 from .rules import stripes
 from .scan import scan_hardest, scan_picks
 from .sieve import MOST_NEIGHBOURS, Sieve
@@ -18,19 +16,14 @@ HARDEST = Pick(farthest=True), Pick(farthest=False)
 # The multiply-adds from which the sieve should repay its launches, by whether the GPU has fast
 # float64. Both are about 0.1 ms of a scan, by the data sheets; neither has been measured.
 SIEVE_FROM = {True: 2**30, False: 2**25}
+_FAST_FLOAT64 = 80, 90, 100
 STEP_WORK = 2**39  # multiply-adds between one report of progress and the next
-NEIGHBOUR_STEP = 4096  # anchors, at 8 KB of candidates each
-
-
-@functools.cache
-def _has_fast_float64(device: torch.device) -> bool:
-    fast = ((8, 0), (9, 0), (10, 0))
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) in fast
+NEIGHBOUR_STEP = 4096  # anchors, at 12 KB of candidates each
 
 
 def _sieve_pays(space: Space) -> bool:
     work = space.count * space.ref_count * space.refs.width
-    return work >= SIEVE_FROM[_has_fast_float64(space.batch.rows.device)]
+    return work >= SIEVE_FROM[architecture() in _FAST_FLOAT64]
 
 
 def extreme_keys(
@@ -69,8 +62,6 @@ def _select(space: Space, anchors: Side, k: int, progress: Progress | None) -> T
     for measured in stripes(space, anchors, progress):
         count = len(measured.anchors.norms)
         keys = measured.stripe.weights.view(torch.int64)  # a search has no other use for them
-        blocks = key_negatives.blocks(count)
-        grid = blocks, splits(blocks, key_negatives.blocks(space.ref_count, "COLUMNS"))
-        key_negatives[grid](*measured.shape(), keys, space.index_mask)
+        measured.run(key_negatives, keys, space.index_mask)
         nearest[measured.rows] = keys[:count].topk(k, largest=False).values
     return nearest

@@ -50,9 +50,8 @@ class Space:
 
         order = torch.arange(self.ref_count, device=batch.rows.device)
         if batch.refs is None:
-            self.anchors, self.scales = self.refs, self.ref_scales = self._side(
-                batch.rows, labels, order
-            )
+            self.anchors, self.scales = self._side(batch.rows, labels, order)
+            self.refs, self.ref_scales = self.anchors, self.scales
             return
         own = batch.self_indices
         own = order.new_full((self.count,), -1) if own is None else own
@@ -157,13 +156,13 @@ def direct_distances(
     left: Side, right: Side, rows: Block, columns: Block, metric: Block, DIMS: tl.constexpr
 ) -> Block:
     """Σ(x − y)² or −x·y for indices that broadcast together, one coordinate at a time."""
-    total = tl.zeros_like(rows + columns).to(tl.float64)
+    total = tl.zeros_like(tl.expand_dims(rows + columns, -1) + tl.arange(0, DIMS)).to(tl.float64)
     for start in range(0, left.width, DIMS):
         dims = start + tl.arange(0, DIMS)
         x = load_rows(left.points, rows, dims, left.width)
         y = load_rows(right.points, columns, dims, left.width)
-        total += tl.sum(tl.where(metric == DOT, -x * y, (x - y) * (x - y)), -1)
-    return total
+        total += tl.where(metric == DOT, -x * y, (x - y) * (x - y))
+    return tl.sum(total, -1)
 
 
 @triton.jit

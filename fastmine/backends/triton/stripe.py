@@ -98,7 +98,7 @@ def weigh_pairs(
     add_sums(sums, rows, live, costs, *counts, to_positives, to_negatives)
 
 
-@kernel(ROWS=4, COLUMNS=256, num_warps=4)
+@kernel(ROWS=1, COLUMNS=2048, num_warps=16)
 def key_negatives(
     stripe: Stripe,
     count: Count,
@@ -110,7 +110,7 @@ def key_negatives(
 ) -> None:
     """A key for each negative, so that any selection of the smallest breaks ties by index."""
     _rows, live, starts = stripe_rows(count, ref_count, ROWS)
-    for first in range(tl.program_id(1) * COLUMNS, ref_count, tl.num_programs(1) * COLUMNS):
+    for first in range(0, ref_count, COLUMNS):
         columns, d, _positive, negative = load_tile(stripe, starts, live, first, ref_count, COLUMNS)
         found = pack(d, columns, negative, index_mask)
         tl.store(keys + starts + columns, found, live & (columns < ref_count))

@@ -82,7 +82,7 @@ def _band_tile(
     return columns, to_positive, d, negative & (exact(low) < gaps) & (gaps <= exact(high))
 
 
-@kernel(ROWS=1, COLUMNS=256, num_warps=4)
+@kernel(ROWS=1, COLUMNS=256, num_warps=4, maxnreg=128)
 def charge_visited(
     stripe: Stripe,
     count: Count,

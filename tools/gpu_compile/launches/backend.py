@@ -37,6 +37,7 @@ def launch() -> None:
     for dtype in (torch.float64, torch.float16, torch.bfloat16):
         _loss(_batch(dtype=dtype), HARD)
     _loss(_batch(dims=100, normalize=False), HARD, grad=False)
+    _loss(_batch(dims=1), HARD)
     for rule in (HARD, SEMIHARD, BAND, BAND._replace(soft=True), PairRule(), *swapping):
         _loss(plain, rule)
     for rule in (HARD, PairRule()):

@@ -1,0 +1,104 @@
+"""What the host does at full size, with the kernels left out: its memory, and what it compiles."""
+
+import itertools
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import fastmine
+from python_tests.gpu.triton_cases import DEVICE
+
+pytest.importorskip("triton")
+from fastmine.backends.triton import launch
+from tools.gpu_compile.report import SHARED_LIMIT, Row
+
+ROOT = Path(__file__).parents[2]
+
+
+def peak_bytes(function):
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        function()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+@pytest.mark.parametrize(
+    "rows,options",
+    [
+        (65_536, {"mining": "hard"}),
+        (20_000, {"mining": "semihard"}),
+        (20_000, {"mining": "window"}),
+        (20_000, {"mining": "all", "soft": True}),
+        (20_000, {"mining": "semihard", "swap": True}),
+        (20_000, None),
+    ],
+    ids=str,
+)
+def test_forward_and_backward_take_under_200_mb(monkeypatch, rows, options):
+    """No allocation depends on the labels or on anything else that a kernel computes."""
+    monkeypatch.setattr(launch.Kernel, "__getitem__", lambda *_: lambda *_, **__: None)
+    monkeypatch.setattr(launch, "PROGRAMS", 1024)
+    # Every stripe is like the one before it.
+    steps = launch.in_steps
+    monkeypatch.setattr(
+        "fastmine.backends.triton.rules.in_steps", lambda *a: itertools.islice(steps(*a), 2)
+    )
+    x = torch.zeros(rows, 128, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    labels = torch.arange(rows, device=DEVICE) % 2
+    loss = fastmine.contrastive_loss if options is None else fastmine.triplet_loss
+    peak = peak_bytes(lambda: loss(x, labels, backend="triton", **options or {}).backward())
+    print(f"{peak / 1e6:.0f} MB")
+    assert 16 * math.prod(x.shape) < peak < 200e6
+
+
+def run_without_interpreter(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+SIGNATURES = """
+import triton
+from tools.gpu_compile import triton_kernels
+from tools.gpu_compile.launches import backend
+
+def signatures(rows):
+    seen, backend.ROWS = set(), rows
+    # A true result stops Triton before it compiles.
+    triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: not seen.add((fn.name, str(key)))
+    backend.launch()
+    return seen
+
+triton.runtime.driver.set_active(triton_kernels.OfflineDriver(90))
+first = signatures(48)
+from fastmine.backends.triton import rules
+rules.STRIPE_ENTRIES = 1
+assert len(first) > 40
+for rows in (1, 33, 131):
+    assert signatures(rows) == first, rows
+assert "sieve.sift" in triton_kernels.uncovered([])
+"""
+
+
+def test_a_new_batch_size_needs_no_new_kernel():
+    done = run_without_interpreter("-c", SIGNATURES)
+    assert done.returncode == 0, done.stderr
+
+
+def test_gpu_compile_faults_a_spill_or_too_much_shared_memory():
+    fine = Row("kernel", "Triton", 90, 255, 0, SHARED_LIMIT, "")
+    assert fine.faults() == []
+    assert fine._replace(spilled=8).faults() == ["spills"]
+    assert fine._replace(shared=SHARED_LIMIT + 1).faults() == ["too much shared memory"]
