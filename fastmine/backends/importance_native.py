@@ -41,6 +41,23 @@ def classifier_scores(logits: Tensor, targets: Tensor) -> Tensor:
     return scores
 
 
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` in float32, for non-empty tensors; only the bias must be contiguous."""
+    out = rows.new_empty((*rows.shape[:-1], weight.shape[0]))
+    left, right = Factor(rows[None, None], rows.dim() - 1), Factor(weight[None, None], 1)
+    tables = left.offsets(), right.offsets()
+    _kernel("linear", out)(
+        torch.get_num_threads(),
+        _fields(left.view, *tables[0]),
+        left.length,
+        _fields(right.view, *tables[1]),
+        right.length,
+        0 if bias is None else bias.data_ptr(),
+        out.data_ptr(),
+    )
+    return out
+
+
 def _kernel(name: str, result: Tensor) -> Any:
     suffix = "_double" if result.dtype is torch.float64 else "_float"
     return getattr(instruction_sets.kernels("importance"), name + suffix)

@@ -43,8 +43,7 @@ def per_sample_grad_norms(
     check_model(model)
     samples = count_rows(inputs)
     first = next(weight for weight in model.parameters() if weight.requires_grad)
-    resolve(backend, first.device)
-    taps = Taps(model, samples)
+    taps = Taps(model, samples, native=resolve(backend, first.device) == "cpu")
     total = first.new_zeros(samples, dtype=working_type(first))
 
     def add(weight: Tensor, terms: list[Term]) -> None:

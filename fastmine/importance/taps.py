@@ -9,11 +9,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from ..backends.protocol import working_type
+from .fast_linear import linear
 from .layers import RULES, TermMaker, UnsupportedCall
 from .terms import Term
 
@@ -26,9 +28,9 @@ _UNKNOWN_USE = (
 class Taps(TorchFunctionMode):
     """While this is entered, the model's layers are tapped; `backward` then yields their terms."""
 
-    def __init__(self, model: nn.Module, samples: int) -> None:
+    def __init__(self, model: nn.Module, samples: int, native: bool) -> None:
         super().__init__()
-        self._model, self._samples = model, samples
+        self._model, self._samples, self._native = model, samples, native
         self._trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
         self._refusals: dict[int, str] = {}
         # Asking for this leaf's gradient runs every tap, and no parameter's gradient.
@@ -38,7 +40,7 @@ class Taps(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        output = func(*args, **kwargs)
+        output = (linear if self._native and func is F.linear else func)(*args, **kwargs)
         if func not in RULES or not (output.requires_grad and output.is_floating_point()):
             return output
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]

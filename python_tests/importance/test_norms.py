@@ -174,10 +174,21 @@ def test_norms_equal_autograd(norms, case):
 
 @pytest.mark.parametrize("build", [SiameseMLP, SmallCNN])
 def test_float32_networks_match_float64(build):
-    model, images = build(), torch.randn(5, 1, 28, 28)
+    model, images = build(), torch.randn(17, 1, 28, 28)
     expected = one_at_a_time(copy.deepcopy(model).double(), [images.double()])
     found = per_sample_grad_norms(model, images, loss)
     torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_float32_sequence_layers_of_odd_sizes_match_float64(norms, checkpointed):
+    def wiring(m, x):
+        return checkpoint(m.a, x, use_reentrant=False) if checkpointed else m.a(x)
+
+    layers = nn.Linear(19, 37), nn.ReLU(inplace=True), nn.Linear(37, 45, bias=False), nn.Tanh()
+    model, x = Wired(wiring, a=nn.Sequential(*layers, nn.Linear(45, 17))), floats(19, 7).mT
+    expected = one_at_a_time(copy.deepcopy(model).double(), [x])
+    torch.testing.assert_close(norms(model, x.float()), expected.float(), rtol=1e-5, atol=0)
 
 
 def test_nearly_equal_siamese_inputs_do_not_cancel(norms):

@@ -39,6 +39,12 @@ void classifier(int threads, Address logits, Address targets, int64_t rows, int6
                     classes, at<T>(scores));
 }
 
+void product(int threads, FactorFields rows, int64_t count, FactorFields weight, int64_t outputs,
+             Address bias, Address out) {
+  linear(Team{parallel_for, threads, {}}, factor(rows), count, factor(weight), outputs,
+         at<float>(bias), at<float>(out));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(importance, module) {
@@ -47,6 +53,7 @@ PYBIND11_MODULE(importance, module) {
              [](Address address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
   module.def("outer_product_norms_float", norms<float>, unlocked);
   module.def("outer_product_norms_double", norms<double>, unlocked);
+  module.def("linear_float", product, unlocked);
   module.def("classifier_scores_float", classifier<float>, unlocked);
   module.def("classifier_scores_double", classifier<double>, unlocked);
 }

@@ -1,4 +1,4 @@
-// The importance kernels, for float and double. fastmine/backends/importance.py defines them.
+// The importance kernels. fastmine/backends/importance.py defines them.
 #pragma once
 
 #include <cstdint>
@@ -26,6 +26,10 @@ struct OuterProducts {
 
 template <class T>
 void outer_product_norms(const Team& team, const OuterProducts& problem, T* squares);
+
+// Each factor is one matrix. `bias` may be null; `out` is count×outputs.
+void linear(const Team& team, const Factor& rows, int64_t count, const Factor& weight,
+            int64_t outputs, const float* bias, float* out);
 
 template <class T>
 void classifier_scores(const Team& team, const T* logits, const int64_t* targets, int64_t rows,

@@ -1,0 +1,66 @@
+"""A linear layer that runs on the CPU kernel's tiles, and makes no gradient for its parameters.
+
+With AVX-512 those tiles can be twice as fast as torch's matrix product. With narrower vectors
+torch's is already near the processor's peak, and is kept.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..backends import importance_native
+
+_LEAST_SIDE = 16
+_WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, inside `per_sample_grad_norms`."""
+    if _WIDE_VECTORS and _is_plain(input, weight, bias) and not _in_checkpoint():
+        return _Linear.apply(input, weight, bias)
+    return F.linear(input, weight, bias)
+
+
+def _is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    # A computed weight would have to pass a gradient on to the layers that made it.
+    parameters = [weight] if bias is None else [weight, bias]
+    return (
+        type(input) in (Tensor, nn.Parameter)
+        and all(type(parameter) is nn.Parameter for parameter in parameters)
+        and all(map(_is_dense_float32, [input, *parameters]))
+        and not torch.is_autocast_enabled("cpu")
+        and weight.dim() == 2
+        and input.shape[-1:] == weight.shape[1:]
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+        and min(input.shape[:-1].numel(), *weight.shape) >= _LEAST_SIDE
+    )
+
+
+def _is_dense_float32(tensor: Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
+    return dense and tensor.is_cpu and tensor.dtype is torch.float32
+
+
+def _in_checkpoint() -> bool:
+    """A checkpoint runs its layers again with torch's kernels, and needs the same tensors saved."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("they are in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return importance_native.linear(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        (weight,) = ctx.saved_tensors
+        if torch.is_grad_enabled():  # the model itself is differentiating this layer
+            return grad @ weight, None, None
+        return importance_native.linear(grad.resolve_neg(), weight.T, None), None, None
