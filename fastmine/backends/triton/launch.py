@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,13 +15,12 @@ from ..protocol import Progress
 
 INTERPRETED = triton.knobs.runtime.interpret
 
-Block = tl.tensor  # a pointer, a scalar or a tile; an optional pointer may be None
-Count = tl.int32  # the compiled code does not depend on its value
-Real = tl.float64
+Block: TypeAlias = tl.tensor  # a pointer, a scalar or a tile; an optional pointer may be None
+Count: TypeAlias = tl.int32  # the compiled code does not depend on its value
+Real: TypeAlias = tl.float64
 
 INF = tl.constexpr(float("inf"))
 
-MOST_REGISTERS = 255
 # Enough programs to fill the largest GPUs a few times over.
 PROGRAMS = 1 if INTERPRETED else 1024
 # The interpreter's time goes by operations, not by elements, so it gets tiles at least this large.
@@ -40,7 +39,7 @@ def _architecture(device: int) -> int:
 
 def paired_registers() -> int:
     """So few that two programs of 8 warps share a multiprocessor; only Hopper's code fits."""
-    return 128 if architecture() == 90 else MOST_REGISTERS
+    return 128 if architecture() == 90 else 255
 
 
 class Kernel:
@@ -69,7 +68,7 @@ class Kernel:
 
 
 def kernel(**tile: int) -> Callable[[Callable[..., None]], Kernel]:
-    return functools.partial(Kernel, **tile)
+    return lambda function: Kernel(function, **tile)
 
 
 def splits(blocks: int, most: int) -> int:

@@ -36,11 +36,11 @@ class Measured(NamedTuple):
 
 
 def stripes(
-    space: Space, side: Side, progress: Progress | None = None, wait: bool = True, share: int = 1
+    space: Space, side: Side, progress: Progress | None = None, wait: bool = True
 ) -> Iterator[Measured]:
-    """Measures `side` against the references, in one buffer of 1/`share` of the usual size."""
+    """Measures `side` against the references, a stripe at a time, in one buffer."""
     points, count = side.points, len(side.norms)
-    height = STRIPE_ENTRIES // (share * space.ref_count)
+    height = STRIPE_ENTRIES // space.ref_count
     height = count if count <= height else max(height // _HEIGHT_STEP, 1) * _HEIGHT_STEP
     shape = min(height, count), space.ref_count
     kinds = points.new_empty(shape, dtype=torch.int8)
@@ -54,8 +54,7 @@ def stripes(
 def charge(ledger: Ledger, rule: Rule, wait: bool = False) -> None:
     """Adds the costs of a pair rule, or of semi-hard or band mining, to the ledger."""
     space = ledger.space
-    share = 2 if isinstance(rule, TripletRule) and rule.swap else 1  # swap takes two stripes
-    for measured in stripes(space, space.anchors, wait=wait, share=share):
+    for measured in stripes(space, space.anchors, wait=wait):
         books = ledger.sums[measured.rows], measured.part(ledger.anchor_weights)
         if isinstance(rule, PairRule):
             measured.run(weigh_pairs, *books, *rule)
@@ -103,7 +102,7 @@ def _visit(
     if not rule.swap:
         measured.run(charge_visited, *books, *mining, None, 0, space.ref_count, *cost)
         return
-    for rivals in stripes(space, space.refs, wait=False, share=2):
+    for rivals in stripes(space, space.refs, wait=False):
         rivals.stripe.weights.zero_()
         positives = rivals.stripe, rivals.rows.start, rivals.rows.stop
         measured.run(charge_visited, *books, *mining, *positives, *cost)

@@ -9,7 +9,6 @@ from torch import Tensor
 from ..protocol import Pick
 from .keys import NO_KEY, key_distance, pack
 from .launch import (
-    MOST_REGISTERS,
     Block,
     Count,
     Real,
@@ -17,7 +16,6 @@ from .launch import (
     block_indices,
     exact,
     kernel,
-    paired_registers,
     splits,
 )
 from .space import Side, Space, in_metric, on_side, tile_distances
@@ -62,9 +60,7 @@ def _launch(
     farthest = pick.farthest << side | rival_farthest << (1 - side)
     limits = float(pick.low), float(pick.high), int(pick.semihard), limited
     work = keys, space.index_mask, rows.start, rows.stop, *queue, side, farthest
-    plain = not limited and queue[0] is None and space.words is None
-    registers = paired_registers() if plain else MOST_REGISTERS
-    scan[grid](*space.measuring(space.anchors), *work, *limits, space.words, maxnreg=registers)
+    scan[grid](*space.measuring(space.anchors), *work, *limits, space.words)
 
 
 @kernel(ROWS=32, COLUMNS=64, DIMS=16, DIRECT_DIMS=1, num_warps=8, num_stages=3)

@@ -54,7 +54,9 @@ def _sift_tile(width: int, multi_hot: bool) -> dict[str, int]:
         return {"ROWS": 64, "SLOTS": 16, "num_stages": 2}
     if width > _HELD_WIDTH.value:
         return {"ROWS": 128, "SLOTS": 16, "num_stages": 3}
-    # Two programs then fit a multiprocessor, and one reduces while the other multiplies.
+    # Two or three programs then fit a multiprocessor, and one reduces while another multiplies.
+    if width < _HELD_WIDTH.value:
+        return {"ROWS": 64, "SLOTS": 16, "num_stages": 3, "num_warps": 4}
     return {"ROWS": 128, "SLOTS": 16, "num_stages": 2, "maxnreg": paired_registers()}
 
 
@@ -148,9 +150,10 @@ def sift(
     ROWS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    items, live = block_indices(tl.program_id(0), length, ROWS)
+    # Rows past the end repeat the last, and so store what it stores.
+    items = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), length - 1)
     part, parts, side = tl.program_id(1), tl.num_programs(1), 1 - tl.program_id(2)
-    places = first + items
+    places = (first + items).to(tl.int64)
     DIMS: tl.constexpr = WIDTH if WIDTH <= _HELD_WIDTH else 64
     left = halves.points + places[:, None] * WIDTH + tl.arange(0, DIMS)
     held = tl.load(left)
@@ -158,19 +161,18 @@ def sift(
     best = tl.full((ROWS, SLOTS), INF, tl.float32)
     tiles, rests = tl.zeros((ROWS, SLOTS), tl.int32), best
 
-    # Step s is tile part + s·parts. The mixed ones may hold positives.
-    steps = tl.cdiv(tl.cdiv(ref_count, TILE) - part, parts)
-    mixed_start, mixed_end = 0, steps
+    # This part's tiles from `mixed_start` to `mixed_end` may hold positives.
+    tile_count = tl.cdiv(ref_count, TILE)
+    mixed_start, mixed_end = part, tile_count
     if WORDS is None:
         starts, ends = tl.load(class_starts + places), tl.load(class_ends + places)
-        mixed_start = tl.cdiv(tl.min(starts) // TILE - part, parts)
-        mixed_end = tl.cdiv(tl.cdiv(tl.max(ends), TILE) - part, parts)
+        mixed_start = part + parts * tl.cdiv(tl.min(starts) // TILE - part, parts)
+        mixed_end = part + parts * tl.cdiv(tl.cdiv(tl.max(ends), TILE) - part, parts)
         # Modulo 2³², the positives and the negatives are each one run of places.
         origins = tl.where(side == 0, starts, tl.where(starts < ends, ends, 0))
         spans = tl.where(side == 0, ends - starts, tl.minimum(starts - ends, -1)).to(tl.uint32)
 
-    for step in tl.range(mixed_start, mixed_end, num_stages=1):
-        tile = part + step * parts
+    for tile in range(mixed_start, mixed_end, parts):
         spots = tile * TILE + tl.arange(0, TILE)
         columns = spots.to(tl.int64)
         if WORDS is None:
@@ -184,8 +186,8 @@ def sift(
 
     if WORDS is None:
         mixed = mixed_end - mixed_start
-        for step in range(side * (steps - mixed)):
-            tile = part + (step + tl.where(step < mixed_start, 0, mixed)) * parts
+        for step in range(part, side * (tile_count - mixed), parts):
+            tile = step + tl.where(step < mixed_start, 0, mixed)
             columns = tile.to(tl.int64) * TILE + tl.arange(0, TILE)
             products = _products(held, left, ref_halves, columns, WIDTH)
             bounds = tl.load(floors + columns)[None, :] - 2 * products
@@ -193,9 +195,9 @@ def sift(
 
     entries = (tl.program_id(2).to(tl.int64) * length + items) * parts + part
     entries = entries[:, None] * SLOTS + tl.arange(0, SLOTS)
-    tl.store(slots.bounds + entries, best, live[:, None])
-    tl.store(slots.tiles + entries, tiles, live[:, None])
-    tl.store(slots.rests + entries, rests, live[:, None])
+    tl.store(slots.bounds + entries, best)
+    tl.store(slots.tiles + entries, tiles)
+    tl.store(slots.rests + entries, rests)
 
 
 @triton.jit

@@ -129,9 +129,9 @@ def charge_visited(
                     found = _band_tile(
                         stripe, starts, p, p < end, tile, ref_count, low, high, COLUMNS
                     )
-                    where = starts, (p - begin).to(tl.int64) * ref_count
+                    row_starts = starts, (p - begin).to(tl.int64) * ref_count
                     slopes, totals = _charge(
-                        stripe, rivals, *where, *found, scale, rounder, margin, soft, totals
+                        stripe, rivals, *row_starts, *found, scale, rounder, margin, soft, totals
                     )
                     weights += slopes
                 tl.store(stripe.weights + starts + p, tl.sum(weights, 1, keep_dims=True), p < end)
