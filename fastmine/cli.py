@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from importlib.util import find_spec
 
 from fastmine.extras import require
 
@@ -20,8 +19,7 @@ def main(arguments: list[str] | None = None) -> None:
             pretty_exceptions_enable=False,
         )
         app.add_typer(require("fastmine.train.commands", "train").app)
-        if find_spec("fastmine.reproduce"):
-            app.add_typer(require("fastmine.reproduce.cli", "train").app, name="reproduce")
+        app.add_typer(require("fastmine.reproduce.cli", "train").app, name="reproduce")
         app(arguments, prog_name="fastmine")
     except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"fastmine: {error}", file=sys.stderr)

@@ -2,7 +2,7 @@
 
     python -m bench.training.orl orl_faces --out runs/orl
 
-It continues the run in --out if there is one.
+Each seed's run has a folder in --out, and is continued if it is there already.
 """
 
 import argparse
@@ -21,12 +21,15 @@ from fastmine.train.trainer import Trainer
 
 RECIPE = {
     "model": "nn2",
-    "image_size": 48,
+    "image_size": 64,
     "holdout": 10,
-    "steps": 200,
-    "batch_size": 100,
-    "per_identity": 5,
-    "batch_norm": True,
+    # Thirty people are soon learnt by heart, so the run is short and its steps small.
+    "steps": 120,
+    "optimizer": "adam",
+    "learning_rate": 5e-5,
+    "batch_size": 66,
+    "per_identity": 3,
+    "mixed_precision": True,
     "augment": True,
     "flip": True,
 }
@@ -37,10 +40,12 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/orl"))
     parser.add_argument("--recipe", type=json.loads, default={}, help="changes to it, as JSON")
+    parser.add_argument("--seed", type=int, default=0, help="also chooses the ten people")
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
+    options = RECIPE | {"seed": args.seed} | args.recipe
     settings = Settings(resume=True, checkpoint_seconds=20)
-    _, trained = train(args.data, args.out, RECIPE | args.recipe, settings)
+    _, trained = train(args.data, args.out / f"seed-{args.seed}", options, settings)
 
     recipe, data = Recipe(**trained["recipe"]), read_data(args.data)
     held, _ = hold_out(data.labels, recipe.holdout, recipe.seed)

@@ -33,6 +33,10 @@ def highest_scores(
     embeddings: Tensor, labels: Tensor, margin: float, count: int
 ) -> dict[int, float]:
     """The rows that all triplets together pull on most, each with its score over the mean."""
-    scores = fastmine.importance_scores(embeddings, labels, mining="all", margin=margin)
+    # A model that has fitted its data leaves no gradient at its own margin, so widen that.
+    for wider in (margin, margin + 0.2, margin + 0.5, margin + 1):
+        scores = fastmine.importance_scores(embeddings, labels, mining="all", margin=wider)
+        if scores.count_nonzero() >= 4 * count:
+            break
     top = scores.topk(min(count, int(scores.count_nonzero())))
     return dict(zip(top.indices.tolist(), (top.values / scores.mean()).tolist(), strict=True))
