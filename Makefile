@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 OLDEST_TRITON := .venv/triton-3.6
 
@@ -22,7 +23,7 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format --dry-run --Werror
+	find csrc python_tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 
 bench: setup
@@ -31,10 +32,10 @@ bench: setup
 	$(BIN)/python -m bench.report build/bench.json
 
 sanitize: setup
-	$(BIN)/python -m tools.sanitize
+	$(IN_VENV) python -m tools.sanitize
 
 mutate: setup
-	$(BIN)/python -m tools.mutate
+	$(IN_VENV) python -m tools.mutate
 
 $(OLDEST_TRITON): | .venv/installed
 	$(BIN)/python -m pip install --no-deps --target $@ triton==3.6.0

@@ -41,7 +41,8 @@ class _FusedLossModule(nn.Module):
         batch, objective = options.bind(*tensors)
         loss, totals, scores = fused_loss(batch, objective)
         unordered = isinstance(objective.rule, PairRule) and batch.refs is None
-        self._last = [totals, 2 if unordered and batch.listed is None else 1, scores]
+        # In place, since setting a module's attribute is slow.
+        self._last[:] = totals, 2 if unordered and batch.listed is None else 1, scores
         return loss
 
     def extra_repr(self) -> str:

@@ -1,8 +1,11 @@
 """Parses a loss's options, once, into the frozen value that travels inward."""
 
+import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec
 
+import torch
 from torch import Tensor
 
 from .backends.protocol import Batch, Metric, PairRule, TripletRule
@@ -14,6 +17,7 @@ from .ops.loss import Objective
 MINING_RULES = ("hard", "semihard", "window", "all")
 REDUCTIONS = ("mean", "mean_active", "sum", "none")
 _BACKEND_CHOICES = (None, *BACKENDS)
+_P = ParamSpec("_P")
 
 
 class Options(NamedTuple):
@@ -44,6 +48,22 @@ class Options(NamedTuple):
         return batch, objective
 
 
+def _remembered(parse: Callable[_P, Options]) -> Callable[_P, Options]:
+    """A training loop passes the same options at every step, so they are parsed only once."""
+    cached = functools.lru_cache(typed=True)(parse)
+
+    @functools.wraps(parse)
+    def lookup(*values: Any, **named: Any) -> Options:
+        if not torch.compiler.is_compiling():
+            try:
+                return cached(*values, **named)
+            except TypeError:
+                pass  # perhaps a value with no hash, which parsing will name
+        return parse(*values, **named)
+
+    return lookup
+
+
 def check_backend(backend: Any) -> None:
     check_choice("backend", backend, _BACKEND_CHOICES)
 
@@ -53,6 +73,7 @@ def parse_metric(squared: Any) -> Metric:
     return "squared" if squared else "euclidean"
 
 
+@_remembered
 def triplet_options(
     mining: str = "hard",
     margin: float = 0.2,
@@ -73,6 +94,7 @@ def triplet_options(
     return _options(rule, parse_metric(squared), normalize, reduction, backend)
 
 
+@_remembered
 def contrastive_options(
     margin: float = 1.0,
     normalize: bool = False,

@@ -123,7 +123,7 @@ def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Te
 
 
 def distances(batch: Batch) -> Tensor:
-    shape = len(batch.rows), len(batch.references)
+    shape = batch.rows.shape[0], batch.references.shape[0]
     matrix = batch.rows.new_empty(shape, dtype=working_type(batch.rows))
     if _run("distances", batch, matrix.data_ptr()):
         return matrix

@@ -41,6 +41,10 @@ class Batch(NamedTuple):
     def references(self) -> Tensor:
         return self.rows if self.refs is None else self.refs
 
+    @property
+    def is_empty(self) -> bool:
+        return self.rows.numel() == 0 or (self.refs is not None and self.refs.numel() == 0)
+
 
 class TripletRule(NamedTuple):
     """Each mined triplet costs max(0, margin − g), or softplus(margin − g) when `soft`.

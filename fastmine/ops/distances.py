@@ -32,7 +32,7 @@ def _matrix(
 ) -> Tensor:
     batch = _batch(rows, refs, metric, normalize)
     chosen = choose(backend, batch, "distances")
-    if len(rows) == 0 or len(batch.references) == 0:
+    if batch.is_empty:
         return _blank_matrix(rows, refs)
     return chosen.distances(batch)
 
@@ -56,7 +56,7 @@ def _matrix_gradients(
 
 
 def _batch(rows: Tensor, refs: Tensor | None, metric: Any, normalize: bool) -> Batch:
-    return prepare(Batch(rows, refs, metric=metric, normalize=normalize))
+    return prepare(Batch(rows, refs, None, None, None, None, metric, normalize))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

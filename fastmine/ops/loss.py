@@ -62,7 +62,7 @@ def evaluate(
     rule, reduction, name = objective
     batch, clamped = guard_indices(prepare(batch), isinstance(rule, PairRule))
     backend = choose(name, batch, rule)
-    if any(part is not None and part.numel() == 0 for part in (batch.rows, batch.refs)):
+    if batch.is_empty:
         return _nothing_mined(batch, objective, grad, ref_grad)
     result = backend.loss(batch, rule, reduction, grad, ref_grad, anchor_weights)
     if clamped is not None:

@@ -31,12 +31,12 @@ def prepare(batch: Batch) -> Batch:
 
 def _plain(tensor: Tensor) -> Tensor:
     # Kernels read raw memory, so a lazily negated view must be written out too.
-    return tensor.contiguous().resolve_neg()
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
 def _label_words(labels: Tensor, name: str) -> Tensor:
     if labels.dim() == 1:
-        return _plain(labels.long())
+        return _plain(labels if labels.dtype is torch.int64 else labels.long())
     members = labels != 0
     if labels.is_cpu and labels.dtype is not torch.bool and (members & (labels != 1)).any():
         raise ValueError(f"{name} is 2-d, so it must be multi-hot, but it holds more than 0 and 1")
@@ -53,14 +53,15 @@ def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | No
     On an accelerator that would stall the host, so there they are clamped, and the second result
     is a flag on the device that says whether any were.
     """
+    if batch.listed is None and batch.self_indices is None:
+        return batch, None
     anchors, refs = len(batch.rows), len(batch.references)
     if batch.listed is not None:
         name, indices, lowest = "pairs" if pairs else "triplets", batch.listed, 0
         limits = [anchors, refs, 2 if pairs else refs]
-    elif batch.self_indices is not None:
-        name, indices, lowest, limits = "self_indices", batch.self_indices[None], -1, [refs]
     else:
-        return batch, None
+        assert batch.self_indices is not None
+        name, indices, lowest, limits = "self_indices", batch.self_indices[None], -1, [refs]
     if indices.numel() == 0:
         return batch, None
 

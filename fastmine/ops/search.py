@@ -15,14 +15,10 @@ _BYTES_PER_TRIPLET = 24
 
 def _ready(batch: Batch) -> Batch:
     refs = None if batch.refs is None else batch.refs.detach()
-    batch, clamped = guard_indices(prepare(batch._replace(rows=batch.rows.detach(), refs=refs)))
+    batch, clamped = guard_indices(prepare(Batch(batch.rows.detach(), refs, *batch[2:])))
     if clamped is not None and clamped:
         raise IndexError(f"self_indices holds a value outside -1 to {len(batch.references) - 1}")
     return batch
-
-
-def _is_empty(batch: Batch) -> bool:
-    return len(batch.rows) == 0 or len(batch.references) == 0
 
 
 def _first_non_finite_row(rows: Tensor | None) -> int | None:
@@ -41,7 +37,7 @@ def extremes(
     """2×B: each anchor's picked positive and negative, or −1."""
     batch = _ready(batch)
     chosen = choose(backend, batch, "extremes")
-    if _is_empty(batch):
+    if batch.is_empty:
         return torch.full((2, len(batch.rows)), -1, device=batch.rows.device)
     return chosen.extremes(batch, positive, negative, progress)
 
@@ -79,7 +75,7 @@ def triplets(
 
     batch = _ready(batch)
     chosen = choose(backend, batch, "list_triplets")
-    if _is_empty(batch) or _warn_if_non_finite(batch):
+    if batch.is_empty or _warn_if_non_finite(batch):
         return allocate(0)
     if len(batch.rows) * len(batch.references) ** 2 > limit:
         refuse_above_limit(_count_from_labels(batch, rule))

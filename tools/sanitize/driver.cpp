@@ -49,7 +49,8 @@ std::vector<T> make_rows(int64_t count, int64_t width, Values kind) {
   using Limits = std::numeric_limits<T>;
   const T special =
       one_of<T>({NAN, INFINITY, Limits::max(), Limits::denorm_min(), 1e-30, 1e13, -0.0});
-  if (kind == kSpecial) std::fill_n(rows.begin() + below(count) * width, 1 + below(width), special);
+  const int64_t special_row = below(count);
+  if (kind == kSpecial) std::fill_n(rows.begin() + special_row * width, 1 + below(width), special);
   return rows;
 }
 
@@ -123,13 +124,12 @@ void try_metric_kernels(const Team& team, int64_t most_rows) {
     }
     const Reduction reduction = Reduction(below(4));
     const bool per_anchor = reduction == Reduction::kNone, wants_grad = below(6);
+    const bool weighted = per_anchor && below(2), wants_ref_grad = wants_grad && !alone && below(2);
     std::vector<T> value(per_anchor ? count : 1);
     std::vector<double> totals(kTotals);
-    loss(used,
-         {mining, rule, pair_rule, reduction, per_anchor && below(2) ? weights.data() : nullptr},
+    loss(used, {mining, rule, pair_rule, reduction, weighted ? weights.data() : nullptr},
          {value.data(), totals.data(), wants_grad ? grad.data() : nullptr,
-          wants_grad && !alone && below(2) ? ref_grad.data() : nullptr,
-          wants_grad ? norms.data() : nullptr},
+          wants_ref_grad ? ref_grad.data() : nullptr, wants_grad ? norms.data() : nullptr},
          team);
     for (const auto& part : {value, grad, ref_grad, norms}) print_digest(exact, part);
     print_digest(exact, totals);

@@ -143,6 +143,14 @@ class DistanceRows {
     uint32_t cancelled = always_direct;
     uint64_t close[kTileRows] = {};
     if (!always_direct) sum_tile(rows, column, tile, MultiplyAdd{});
+    // A row's distance to itself is known, and must not make the tile count as cancelled.
+    auto set_diagonal = [&](auto value) {
+      for (int r = 0; r < height; ++r) {
+        const uint64_t at = slots[r] - column;
+        if (at < kPanel) tile[r][at / kLanes<T>][at % kLanes<T>] = value(squares[slots[r]]);
+      }
+    };
+    set_diagonal([](T) { return -kInfinity<T>; });
     if (islands.any()) {
       each_entry([&](int r, int v, V) {
         const auto [both, between, same_island] = islands.terms(slots[r], column + v * kLanes<T>);
@@ -174,6 +182,7 @@ class DistanceRows {
     if (points.metric == Metric::kEuclidean) {
       each_entry([&](int r, int v, V) { tile[r][v] = vsqrt(tile[r][v]); });
     }
+    set_diagonal([](T square) { return square - square; });
     for (int r = 0; r < height; ++r) {
       each_bit(close[r], [&](int bit) {
         tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.distance(slots[r], column + bit);

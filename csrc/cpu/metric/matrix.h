@@ -9,13 +9,29 @@ template <class T>
 void write_matrix(const Points<T>& points, T* matrix) {
   const DistanceRows<T> rows(points);
   const int64_t columns = points.ref_count;
-  auto write_block = [&](int64_t begin, int64_t end, int) {
+  // A symmetric matrix is computed from its diagonal squares rightwards, and mirrored.
+  constexpr int64_t kSquare = 4 * kBlockRows;
+  static_assert(kSquare % DistanceRows<T>::kPanel == 0);
+  const int64_t across = ceil_div(columns, kSquare),
+                down = ceil_div(points.anchor_count, kBlockRows);
+  auto write_block = [&](int64_t task, int) {
+    const int64_t first = task / across * kBlockRows, begin = task % across * kSquare;
+    const int64_t count = std::min(kBlockRows, points.anchor_count - first);
+    const int64_t end = std::min(columns, begin + kSquare);
+    if (points.alone && end <= first) return;
     int32_t slots[kBlockRows];
-    std::iota(slots, slots + (end - begin), points.first_anchor + begin);
-    rows.compute(slots, end - begin, matrix + begin * columns, columns, 0, columns);
+    std::iota(slots, slots + count, points.first_anchor + first);
+    T* block = matrix + first * columns;
+    rows.compute(slots, count, block, columns, begin, end);
+    for (int64_t j = begin; points.alone && begin > first && j < end; j += kLanes<T>) {
+      for (int64_t r = 0; r < count; r += kLanes<T>) {
+        transpose_block(
+            block + r * columns + j, columns, kLanes<T>, end - j,
+            [&](int k, Vec<T> line) { store(matrix + (j + k) * columns + first + r, line); });
+      }
+    }
   };
-  points.pair_team(points.anchor_count)
-      .run_ranges(points.anchor_count, kBlockRows, write_block, 0, 1);
+  points.pair_team(points.anchor_count).run(down * across, write_block, 0, 1);
 }
 
 template <class T>

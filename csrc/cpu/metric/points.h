@@ -47,7 +47,7 @@ class Points : public Relations {
         width(batch.width),
         metric(batch.metric),
         normalize(batch.normalize),
-        team(whole_team),
+        team(whole_team.sized_for(work_of(batch))),
         rows_(static_cast<const T*>(batch.rows)),
         refs_(alone ? rows_ : static_cast<const T*>(batch.refs)),
         points_(slot_count),
@@ -85,7 +85,7 @@ class Points : public Relations {
   }
 
   // How many rows make a task of a pass over them, and the team for such a pass.
-  int64_t rows_per_task() const { return std::clamp<int64_t>(8192 / width, 8, 256); }
+  int64_t rows_per_task() const { return std::clamp<int64_t>(4096 / width, 8, 128); }
   Team row_team(int64_t rows) const { return team.sized_for(16.0 * rows * (width + 32)); }
   Team pair_team(int64_t anchors) const {
     return team.sized_for(double(anchors) * ref_count * (width + 16));
@@ -94,12 +94,19 @@ class Points : public Relations {
   const int64_t width;
   const Metric metric;
   const bool normalize;
-  const Team& team;
+  const Team team;
   bool finite = true;
   double spread = 0;
   double largest_square = 0;  // of |u − centre|, over the finite rows
 
  private:
+  // A call makes several passes, and moves its rows between cores in each, so a small one is best
+  // left to one thread throughout.
+  static double work_of(const Batch& batch) {
+    const double rows = batch.row_count + (batch.refs ? batch.ref_count : 0) + batch.listed_count;
+    return (double(batch.row_count) * batch.ref_count / 40 + 6 * rows) * (batch.width + 32);
+  }
+
   Point<T> make_point(const T* x) const {
     if (!normalize) return {x, 1};
     const double square =

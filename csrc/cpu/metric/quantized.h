@@ -44,6 +44,18 @@ FASTMINE_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 FASTMINE_INLINE Ints total(PairSums sums) { return sums; }
 #endif
 
+// Stores whole numbers as 16-bit integers.
+FASTMINE_INLINE void store_shorts(int32_t* to, Vec<double> whole) {
+#if defined(__AVX512F__)
+  const auto shorts = _mm256_cvtepi32_epi16(_mm512_cvtpd_epi32(whole));
+#elif defined(FASTMINE_X86)
+  const auto shorts = _mm_packs_epi32(FASTMINE_X86(cvtpd_epi32)(whole), __m128i{});
+#else
+  const auto shorts = __builtin_convertvector(narrow<int32_t>(whole), Vec<int16_t, kDoubles>);
+#endif
+  std::memcpy(to, &shorts, kDoubles * sizeof(int16_t));
+}
+
 constexpr int kFilterPanel = kFilterVectors * kInts;
 using FilterTile = Ints[kTileRows][kFilterVectors];
 
@@ -116,15 +128,14 @@ class Quantized {
   // Returns the squared length of what rounding took away.
   template <class T>
   double round_row(const Points<T>& points, int64_t slot, double scale, int32_t* to) {
-    // Adding 1.5·2⁵² rounds to an integer, and leaves that integer in the low bits.
+    // Adding 1.5·2⁵² rounds to an integer.
     constexpr double kRounder = 6755399441055744.0;
     const Point<T> point = points[slot];
     Vec<double> squares{}, residuals{};
     each_vector<kDoubles>(points.width, [&](int64_t i, int64_t n) {
       const Vec<double> exact = points.centred(point, i, n) * scale;
-      const Vec<double> shifted = exact + kRounder, rounded = shifted - kRounder;
-      const auto shorts = __builtin_convertvector((Vec<int64_t>)shifted, Vec<int16_t, kDoubles>);
-      std::memcpy(to + i / 2, &shorts, sizeof shorts);
+      const Vec<double> rounded = (exact + kRounder) - kRounder;
+      store_shorts(to + i / 2, rounded);
       squares = fma(rounded, rounded, squares);
       residuals = fma(exact - rounded, exact - rounded, residuals);
     });
