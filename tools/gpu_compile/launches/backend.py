@@ -59,7 +59,7 @@ def launch() -> None:
     for rule in (SEMIHARD, BAND):
         backend.list_triplets(plain, rule, lambda _: torch.empty(3, 1, dtype=torch.int64), None)
 
-    with mock.patch.dict(search.SIEVE_FROM, {True: 0}):
+    with mock.patch.dict(search.SIEVE_FROM, {True: 0, False: 0}):
         for batch in (_batch(dims=64), plain, _batch(dims=768), multi_hot):
             _loss(batch, HARD)
         backend.nearest(unlabelled, 10, None)
