@@ -23,12 +23,12 @@ test: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	find csrc python_tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format --dry-run --Werror
+	find csrc python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 
 bench: setup
 	mkdir -p build
-	$(BIN)/pytest -q bench/test_operations.py --benchmark-quiet --benchmark-json build/bench.json
+	$(IN_VENV) pytest -q bench/test_operations.py --benchmark-quiet --benchmark-json build/bench.json
 	$(BIN)/python -m bench.report build/bench.json
 
 sanitize: setup

@@ -131,7 +131,7 @@ def distances(rows: int, width: int) -> Case:
         "cdist": lambda x: torch.cdist(x, x),
     }
     contenders = {name: functools.partial(build, f) for name, f in functions.items()}
-    return Case("distances", f"{rows}×{width}", contenders)
+    return Case("distances", f"distances {rows}×{width}", contenders)
 
 
 FACENET = (1800, 128, 40)
@@ -141,6 +141,19 @@ _HARD_SHAPES = [(64, 400, 6), (256, 128, 4), FACENET, (2048, 768, 4), (8192, 128
 _SWEEP_SHAPES = [(8, 16, 2), (32, 2048, 4), (96, 128, 4), (200, 33, 100), (700, 4096, 4)]
 _SWEEP_SHAPES += [(2001, 2, 3), (1800, 16, 40), (3000, 47, 2), (2500, 255, 1250)]
 _KINDS = ["tight classes", "two tight clusters", "equal rows", "float64", "float16", "bfloat16"]
+
+# The multiply-adds in some cases' matrix products, for the table of limits.
+PRODUCTS = {
+    "hard 1800×128, 40 per label": ("int16", 1800**2 * 128 / 2),
+    "hard 2048×768, 4 per label": ("int16", 2048**2 * 768 / 2),
+    "hard 50000×128, 8 per label": ("int16", 50_000**2 * 128 / 2),
+    "10 nearest, 50000×128": ("int16", 50_000**2 * 128 / 2),
+    "hard loss, 256 anchors against 65536×128": ("int16", 256 * 65_536 * 128),
+    "semihard 1800×128, 40 per label": ("float32", 1800**2 * 128),
+    "all 1800×128, 40 per label": ("float32", 1800**2 * 128 * 3),
+    "contrastive 1800×128, 40 per label": ("float32", 1800**2 * 128),
+    "distances 2048×768": ("float32", 2048**2 * 768 * 1.5),
+}
 
 CASES = [
     *[loss("hard", "hard", shape, (*_BY_HAND, ST, PML)) for shape in _HARD_SHAPES],

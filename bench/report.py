@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs" / "performance.md"
 OURS, MATMUL = "fastmine", "matmul"
 
 
@@ -48,17 +49,55 @@ def _markdown(table: Table) -> str:
         "MB",
         *["Peer's MB"] * has_peers,
     ]
-    lines = [header, ["---", *["--:"] * (len(header) - 1)]]
+    lines = [header]
     for case, row in table.items():
         ours = row[OURS]
         cells = [case, *(_figure(row[name].milliseconds) if name in row else "" for name in names)]
         memory = [f"{ours.megabytes:,.0f}"]
         if has_peers:
-            best = min(measure for name, measure in row.items() if name not in (OURS, MATMUL))
+            best = _fastest_peer(row)
             cells.append(f"**{best.milliseconds / ours.milliseconds:.1f}x**")
             memory.append(f"{best.megabytes:,.0f}")
         lines.append([*cells, f"{ours.milliseconds / row[MATMUL].milliseconds:.2f}", *memory])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return _rows(lines)
+
+
+def _rows(lines: list[list[str]]) -> str:
+    header, *body = lines
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *body))
+
+
+def _limits(results: dict) -> str:
+    lines = [["Case", "Arithmetic", "Peak, 10⁹/s", "Products at peak, ms", "Share of the time"]]
+    for entry in results["benchmarks"]:
+        if "limit" in (info := entry["extra_info"]):
+            arithmetic, count, rate = info["limit"]
+            share = f"{count / rate / entry['stats']['median']:.0%}"
+            lines.append(
+                [info["case"], arithmetic, _figure(rate / 1e9), _figure(1e3 * count / rate), share]
+            )
+    return _rows(lines)
+
+
+def _headline(tables: dict[str, Table]) -> str:
+    lines = [["1800×128, 40 per label", "fastmine, ms", "Fastest peer, ms", "`x @ x.T` alone, ms"]]
+    for case, row in (tables["hard"] | tables["rules"]).items():
+        if "1800×128" in case:
+            times = row[OURS], _fastest_peer(row), row[MATMUL]
+            lines.append([case.split()[0], *(_figure(time.milliseconds) for time in times)])
+    return _rows(lines)
+
+
+def _fastest_peer(row: dict[str, Measure]) -> Measure:
+    return min(measure for name, measure in row.items() if name not in (OURS, MATMUL))
+
+
+def _rewrite(path: Path, parts: dict[str, str]) -> None:
+    page = path.read_text(encoding="utf-8")
+    for name, text in parts.items():
+        page = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\g<2>", page)
+    path.write_text(page, encoding="utf-8")
 
 
 def _plot(table: Table, path: Path) -> None:
@@ -90,14 +129,13 @@ def main() -> None:
         "machine": f"Measured on: {processor}, {results['benchmarks'][0]['extra_info']['setup']}."
     }
     parts |= {name: _markdown(table) for name, table in tables.items()}
+    parts["limit"] = _limits(results)
     print(*parts.values(), sep="\n\n")
     if arguments.print:
         return
-    page = PAGE.read_text(encoding="utf-8")
-    for name, text in parts.items():
-        page = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\g<2>", page)
-    PAGE.write_text(page, encoding="utf-8")
-    _plot(tables["hard"], PAGE.with_name("batch-hard.png"))
+    _rewrite(PAGE, parts)
+    _rewrite(ROOT / "README.md", {"headline": f"{_headline(tables)}\n\n{parts['machine']}"})
+    _plot(tables["hard"], PAGE.parent / "images" / "batch-hard.png")
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from bench.cases import CASES
+from bench.cases import CASES, OURS, PRODUCTS
 from bench.memory import peak_megabytes
+from bench.peak import multiply_adds_per_second
 from fastmine.backends import instruction_sets
 
 SECONDS = 0.3  # for each measurement, unless one call takes longer
@@ -48,3 +49,6 @@ def test_operation(benchmark, request, case, contender):
         f"fastmine's {instruction_sets.chosen()} kernels",
     )
     benchmark.pedantic(call, rounds=max(math.ceil(SECONDS / seconds), 3 if seconds < 1 else 1))
+    if contender == OURS and case.name in PRODUCTS:
+        arithmetic, count = PRODUCTS[case.name]
+        benchmark.extra_info["limit"] = arithmetic, count, multiply_adds_per_second(arithmetic)

@@ -14,9 +14,10 @@ import numpy as np
 
 from fastmine.backends import instruction_sets
 
-SOURCE = Path(__file__).parent
-BUILD = SOURCE.parent.parent / "build" / "sanitize"
+ROOT = Path(__file__).parent.parent
+SOURCE, BUILD = ROOT / "csrc" / "checks", ROOT / "build" / "checks"
 SETTINGS = {
+    "optimised": ["-DCMAKE_BUILD_TYPE=Release"],
     "address": [
         "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=address,undefined,float-cast-overflow "
         "-fno-sanitize-recover=all"
@@ -33,10 +34,11 @@ SETTINGS = {
 LAUNCHERS = {"thread": ["setarch", platform.machine(), "-R"], "arm": ["qemu-aarch64"]}
 
 
-def compile_drivers(kind: str, targets: list[str]) -> None:
+def compile_checks(kind: str, targets: list[str]) -> Path:
     configure = ["cmake", "-S", str(SOURCE), "-B", str(BUILD / kind), "-G", "Ninja"]
     subprocess.run([*configure, *SETTINGS[kind]], check=True, stdout=subprocess.DEVNULL)
     subprocess.run(["cmake", "--build", str(BUILD / kind), "--target", *targets], check=True)
+    return BUILD / kind
 
 
 def digests(kind: str, target: str, problems: int) -> list[np.ndarray]:
@@ -55,7 +57,7 @@ def main() -> None:
     arguments = parser.parse_args()
     builds = [build.split("/") for build in arguments.builds]
     for kind in dict(builds):
-        compile_drivers(kind, [target for other, target in builds if other == kind])
+        compile_checks(kind, [target for other, target in builds if other == kind])
 
     first: list[np.ndarray] = []
     for kind, target in builds:

@@ -1,1 +1,0 @@
-"""Runs the CPU kernels under sanitizers and on emulated Arm: `make sanitize`."""
