@@ -87,7 +87,7 @@ class IdentitySampler(Sampler[list[int]]):
         unused = self._counts.copy()
         places = []
         for identity in random.choice(self._paired, min(len(self._paired), room), replace=False):
-            take = min(self.per_identity, unused[identity], room)
+            take = min(self.per_identity, int(unused[identity]), room)
             if take < 2:
                 break
             chosen = random.choice(unused[identity], take, replace=False)

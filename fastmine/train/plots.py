@@ -30,7 +30,8 @@ def overview(history: History, embeddings: Tensor, data: LabelledImages) -> byte
     tsne = TSNE(perplexity=min(30, len(rows) / 4), init="random", max_iter=500, random_state=0)
     points = tsne.fit_transform(embeddings[rows].numpy())
     for i, group in enumerate(groups):
-        scatter.scatter(*points[np.isin(rows, group)].T, s=12, color=colormaps["tab10"](i))
+        x, y = points[np.isin(rows, group)].T
+        scatter.scatter(x, y, s=12, color=colormaps["tab10"](i))
     names = [str(data.identities[group[0]])[:20] for group in groups]
     legend = scatter.legend(
         scatter.collections, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False
@@ -74,7 +75,7 @@ def verification(counts: PairCounts, figures: dict[str, Any]) -> bytes:
     # Bars a power of two wide hold whole bins of `counts`, so they show no false ripple.
     distances = counts.lower_edges[used]
     width = 2.0 ** math.ceil(math.log2(max(distances[-1], 1e-12) / 80))
-    edges = np.arange(distances[-1] // width + 2) * width
+    edges = (np.arange(distances[-1] // width + 2) * width).tolist()
     for shares, colour, label in ((same, SAME, "same"), (different, DIFFERENT, "different")):
         histogram.hist(distances, edges, weights=shares, color=colour, alpha=0.65, label=label)
     label = f"threshold {figures['threshold']:.3g}"

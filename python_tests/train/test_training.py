@@ -76,7 +76,7 @@ def test_a_collapse_is_put_into_words(cli, tmp_path):
         {"mining": "window"},
         {"mining": "all", "soft": True},
         {"mining": "hard", "optimizer": "adam"},
-        {"offline_every": 4, "offline_subset": 40},
+        {"offline_every": 4, "offline_subset": 40, "optimizer": "adam"},
         {"keep": 0.5, "chunk_size": 16},
         {"mixed_precision": True, "chunk_size": 16},
         {"batch_norm": True, "augment": True, "flip": True},
