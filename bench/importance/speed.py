@@ -48,7 +48,7 @@ def norm_calls(model, x, with_vmap):
     from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
 
     def loss(output):
-        return output.square().sum()
+        return (output - 1).square().sum()
 
     def step(network):
         network.zero_grad(set_to_none=True)
