@@ -102,7 +102,7 @@ def _random_state(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]
     }
 
 
-def _copies(modules: list[nn.Module]) -> Buffers:
+def _copies(modules: Iterable[nn.Module]) -> Buffers:
     return {
         module: {name: buffer.clone() for name, buffer in _buffers(module).items()}
         for module in modules

@@ -77,7 +77,8 @@ def _joined(terms: list[Outer]) -> tuple[Factor, Factor]:
     if len(terms) == 1:
         return _factors(terms[0])
     if len({(term.inputs.shape[2:], term.window) for term in terms}) == 1:
-        inputs, grads = (torch.cat([term[side] for term in terms], 1) for side in (0, 1))
+        inputs = torch.cat([term.inputs for term in terms], 1)
+        grads = torch.cat([term.grads for term in terms], 1)
         return _factors(Outer(inputs, grads, terms[0].window))
     # Patches of unlike images share no strides, so these are unfolded.
     sides = zip(*map(_factors, terms), strict=True)

@@ -153,4 +153,5 @@ def _direct_form(inputs: Factor, grads: Factor, wanted: Tensor | None) -> Tensor
 
 def _matrices(factor: Factor, transposed: bool) -> Matrices:
     rows, columns = factor.offsets()[:: -1 if transposed else 1]
-    return Matrices(factor.view, rows, columns, *factor.view.stride()[:2], len(rows), len(columns))
+    view = factor.view
+    return Matrices(view, rows, columns, view.stride(0), view.stride(1), len(rows), len(columns))
