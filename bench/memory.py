@@ -5,10 +5,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-_LIBC = ctypes.CDLL(None)
-# One heap for all threads (M_ARENA_MAX), since malloc_trim cannot shrink the top of any other.
-_LIBC.mallopt(-8, 1)
-
 
 def _kilobytes(field: str) -> int:
     status = Path("/proc/self/status").read_text()
@@ -16,8 +12,11 @@ def _kilobytes(field: str) -> int:
 
 
 def peak_megabytes(call: Callable[[], object]) -> float:
-    """How far the process's resident memory rises during the call."""
-    _LIBC.malloc_trim(0)  # freed memory would be reused unseen
+    """How far the process's resident memory rises during the call.
+
+    Off the main thread this needs MALLOC_ARENA_MAX=1: malloc_trim leaves other heaps' tops resident.
+    """
+    ctypes.CDLL(None).malloc_trim(0)  # freed memory would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark; see proc(5)
     before = _kilobytes("VmRSS")
     call()

@@ -147,3 +147,9 @@ def test_a_compiled_module_keeps_its_stats_as_the_batch_size_changes():
         assert_near(gradient(compiled(x, labels), x), gradient(eager(x.tanh(), labels), x), 1e-5)
         assert module.stats == pytest.approx(eager.stats, rel=1e-5)
         assert_near(module.scores, eager.scores, 1e-5)
+
+
+@EVERY_OPERATION
+def test_autograds_lazy_zeros_give_a_zero_gradient(backend, operation):
+    x, labels = batch()
+    assert not gradient(backend(operation, x, labels).sgn(), x).any()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fastmine
 from fastmine import contrastive_loss, mine_triplets, nearest_neighbors, triplet_loss
@@ -90,3 +91,11 @@ def test_naming_an_absent_back_end_is_an_error():
     assert "cuda" not in fastmine.available_backends()
     with pytest.raises(RuntimeError, match="backend='cuda' is not available"):
         triplet_loss(X, Y, backend="cuda")
+
+
+@pytest.mark.parametrize("name", ["embeddings", "labels"])
+def test_a_tensor_that_only_wraps_others_is_refused(name):
+    arguments = {"embeddings": X, "labels": Y}
+    arguments[name] = TwoTensor(arguments[name], arguments[name].clone())
+    with pytest.raises(TypeError, match=r"a TwoTensor of shape .* has no memory of its own"):
+        triplet_loss(**arguments)

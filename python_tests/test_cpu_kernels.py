@@ -18,6 +18,10 @@ SHAPES = {
     "nested_clusters": lambda noise, centres: (
         pick(centres[:3], len(noise)) + 0.1 * pick(centres[3:6], len(noise)) + 1e-4 * noise
     ),
+    # A tight cluster, and the rest strewn along a line through it, at every distance from it.
+    "cluster_on_a_line": lambda noise, centres: (
+        centres[0] * torch.where(noise[:, :1] > 0.5, 3, 2 * noise[:, 1:2]) + 1e-3 * noise
+    ),
     "three_points": lambda noise, centres: pick(centres[:3], len(noise)),
     "equal": lambda noise, centres: pick(centres[:1], len(noise)),
     "outlier": lambda noise, centres: torch.cat([1e5 * noise[:1], noise[1:]]),
@@ -72,7 +76,7 @@ def test_hardest_picks(shape, form):
 @functools.lru_cache(maxsize=1)
 def ranked(shape):
     torch.manual_seed(0)
-    x = points(shape, 1601)
+    x = points(shape, 1601, 250)  # wide enough that the filter serves k = 20
     d = exact_squares(x, x).fill_diagonal_(torch.inf)
     return x, d, d.argsort(dim=1, stable=True)
 

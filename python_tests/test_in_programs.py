@@ -161,3 +161,14 @@ def test_the_first_use_may_be_inside_a_compiled_function():
         print(torch.compile(loss, fullgraph=True, backend="eager")(x).equal(loss(x)))
     """)
     assert same == "True"
+
+
+def test_flushing_subnormals_changes_nothing():
+    torch.set_flush_denormal(True)
+    try:
+        anchors, _, _ = fastmine.mine_triplets(
+            torch.ones(9, 2), torch.arange(9) % 3, mining="window"
+        )
+    finally:
+        torch.set_flush_denormal(False)
+    assert len(anchors) == 0

@@ -74,7 +74,7 @@ void try_metric_kernels(const Team& team, int64_t most_rows) {
   const bool alone = below(2), large = most_rows > 1000, exact = kind == kGrid;
   const int64_t count = most_rows - below(large ? 50 : most_rows);
   const int64_t refs = alone ? count : 1 + below(most_rows);
-  const int64_t width = 1 + below(large ? 20 : one_of({4, 40, 140})), words = one_of({0, 0, 0, 2});
+  const int64_t width = 1 + below(one_of({4, 40, 140})), words = one_of({0, 0, 0, 2});
   const int64_t classes = large ? 300 : one_of<int64_t>({1, 2, 9, count});
   const auto rows = make_rows<T>(count, width, kind), ref_rows = make_rows<T>(refs, width, kind);
   const auto labels = make_integers(count * std::max<int64_t>(words, 1), 0, classes);
@@ -144,7 +144,7 @@ void try_metric_kernels(const Team& team, int64_t most_rows) {
   for (const auto& part : {matrix, grad}) print_digest(exact, part);
 
   if (refs > 1) {
-    const int64_t k = 1 + below(std::min<int64_t>(refs - 1, one_of({1, 12, 400})));
+    const int64_t k = 1 + below(std::min<int64_t>(refs - 1, one_of({1, 3, 12, 400})));
     std::vector<T> found(count * k);
     std::vector<int64_t> indices(count * k);
     nearest(plain, k, found.data(), indices.data(), team);

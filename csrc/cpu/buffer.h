@@ -26,6 +26,8 @@ class BlockCache {
 
   // The smallest kept block that fits without wasting half, or else a new one.
   Block take(size_t bytes) {
+    if (bytes <= kSmall && small_count_) return {small_[--small_count_], kSmall};
+    if (kLimit) bytes = std::max(bytes, kSmall);
     int best = -1;
     for (int i = 0; i < count_; ++i) {
       const bool fits = kept_[i].bytes >= bytes && kept_[i].bytes / 2 <= bytes;
@@ -35,7 +37,11 @@ class BlockCache {
   }
 
   void give(Block block) {
-    if (block.bytes < kSmallest || block.bytes > kLimit) return release(block);
+    if (kLimit && block.bytes == kSmall && small_count_ < kSlots) {
+      small_[small_count_++] = block.data;
+      return;
+    }
+    if (block.bytes <= kSmall || block.bytes > kLimit) return release(block);
     while (count_ == kSlots || bytes_ + block.bytes > kLimit) release(remove(0));
     kept_[count_++] = block;
     bytes_ += block.bytes;
@@ -43,6 +49,7 @@ class BlockCache {
 
   ~BlockCache() {
     while (count_) release(remove(0));
+    while (small_count_) release({small_[--small_count_], kSmall});
   }
 
  private:
@@ -51,7 +58,8 @@ class BlockCache {
 #else
   static constexpr size_t kLimit = 48 << 20;
 #endif
-  static constexpr size_t kSmallest = 4096;
+  // Small requests all get this size, which is no multiple of a page, for the cache's sake.
+  static constexpr size_t kSmall = 4096 + 320;
   static constexpr int kSlots = 48;
   static constexpr std::align_val_t kAlignment{64};
 
@@ -65,7 +73,8 @@ class BlockCache {
   }
 
   Block kept_[kSlots];  // oldest first
-  int count_ = 0;
+  void* small_[kSlots];
+  int count_ = 0, small_count_ = 0;
   size_t bytes_ = 0;
 };
 

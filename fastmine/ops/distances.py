@@ -8,7 +8,7 @@ from torch import Tensor
 from ..backends.protocol import Batch, working_type
 from .dispatch import choose
 from .first_order import first_order_only
-from .prepare import prepare
+from .prepare import plain, prepare
 
 
 def distance_matrix(batch: Batch, backend: str | None) -> Tensor:
@@ -50,7 +50,7 @@ def _matrix_gradients(
         return _blank_gradients(matrix, upstream, rows, refs)
     batch = _batch(rows, refs, metric, normalize)
     gradients = choose(backend, batch, "distances").distances_gradient(
-        batch, matrix.contiguous(), upstream.contiguous().resolve_neg()
+        batch, plain(matrix), plain(upstream)
     )
     return [gradient for gradient in gradients if gradient is not None]
 

@@ -21,7 +21,7 @@ from ..backends.protocol import (
 )
 from .dispatch import choose
 from .first_order import first_order_only
-from .prepare import guard_indices, prepare
+from .prepare import guard_indices, plain, prepare
 
 
 class Objective(NamedTuple):
@@ -64,7 +64,8 @@ def evaluate(
     backend = choose(name, batch, rule)
     if batch.is_empty:
         return _nothing_mined(batch, objective, grad, ref_grad)
-    result = backend.loss(batch, rule, reduction, grad, ref_grad, anchor_weights)
+    weights = None if anchor_weights is None else plain(anchor_weights)
+    result = backend.loss(batch, rule, reduction, grad, ref_grad, weights)
     if clamped is not None:
         for part in (result.loss, result.grad, result.ref_grad, result.grad_norms):
             if part is not None:
@@ -109,8 +110,7 @@ def _gradients(ctx: Any, upstream: Tensor, run: Any) -> tuple[Tensor | None, Ten
     if ctx.objective.reduction == "none":
         batch = Batch(rows, refs, *rest, *ctx.geometry)
         with torch.no_grad():
-            weights = upstream.contiguous().resolve_neg()
-            grad, ref_grad = run(batch, ctx.objective, True, wants_refs, weights)[2:4]
+            grad, ref_grad = run(batch, ctx.objective, True, wants_refs, upstream)[2:4]
     else:
         # Scaled in the working type; autograd then casts to half precision, after any loss scale.
         grad = rest[0] * upstream if wants_rows else None

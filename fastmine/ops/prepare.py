@@ -16,28 +16,36 @@ def prepare(batch: Batch) -> Batch:
     rows, refs, labels, ref_labels, self_indices, listed, metric, normalize = batch
     if refs is not None:
         common = torch.promote_types(rows.dtype, refs.dtype)
-        rows, refs = rows.to(common), _plain(refs.to(common))
+        rows, refs = rows.to(common), plain(refs.to(common))
     return Batch(
-        _plain(rows),
+        plain(rows),
         refs,
         None if labels is None else _label_words(labels, "labels"),
         None if ref_labels is None else _label_words(ref_labels, "ref_labels"),
-        None if self_indices is None else _plain(self_indices.long()),
-        None if listed is None else _plain(listed),
+        None if self_indices is None else plain(self_indices.long()),
+        None if listed is None else plain(listed),
         metric,
         normalize,
     )
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    # Kernels read raw memory, so a lazily negated view must be written out too.
-    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
+def plain(tensor: Tensor) -> Tensor:
+    """The tensor's values as one run of real memory, which is what kernels read."""
+    if tensor.is_neg() or (not tensor.data_ptr() and tensor.numel()):
+        # Lazy negations, autograd's lazy zeros and pending collectives are written out by a copy.
+        tensor = tensor.clone()
+        if not tensor.data_ptr() and tensor.numel():
+            raise TypeError(
+                f"a {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory of its "
+                "own; pass a plain tensor (from a DTensor, full_tensor() or to_local())"
+            )
+    return tensor.contiguous()
 
 
 def _label_words(labels: Tensor, name: str) -> Tensor:
     if labels.dim() == 1:
-        return _plain(labels if labels.dtype is torch.int64 else labels.long())
-    members = labels != 0
+        return plain(labels if labels.dtype is torch.int64 else labels.long())
+    members = plain(labels != 0)
     if labels.is_cpu and labels.dtype is not torch.bool and (members & (labels != 1)).any():
         raise ValueError(f"{name} is 2-d, so it must be multi-hot, but it holds more than 0 and 1")
     words = labels.new_zeros((len(labels), -(-labels.shape[1] // _WORD_BITS)), dtype=torch.int64)

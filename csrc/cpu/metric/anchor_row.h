@@ -10,7 +10,9 @@ namespace fastmine {
 template <class T>
 T next_above(T value) {
   if (value == kInfinity<T>) return value;
-  const auto raw = std::bit_cast<Int<T>>(value + T(0));  // the addition turns −0 into +0
+  // A subnormal would count as 0 under torch.set_flush_denormal.
+  if (value == 0) return std::numeric_limits<T>::min();
+  const auto raw = std::bit_cast<Int<T>>(value);
   return std::bit_cast<T>(Int<T>(raw < 0 ? raw - 1 : raw + 1));
 }
 

@@ -4,7 +4,7 @@
 #include "dense_loss.h"
 #include "listing.h"
 #include "matrix.h"
-#include "search.h"
+#include "neighbors.h"
 
 namespace fastmine {
 namespace {

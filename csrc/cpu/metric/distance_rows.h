@@ -173,9 +173,9 @@ class DistanceRows {
       Tile direct;
       sum_tile(rows, column, direct, [](V sum, V a, V b) { return fma(a - b, a - b, sum); });
       each_entry([&](int r, int v, V both) {
-        // A pair from two islands may change here too, but then it is about to be made exact.
-        tile[r][v] = always_direct ? direct[r][v]
-                                   : (tile[r][v] < both * kCancelled ? direct[r][v] : tile[r][v]);
+        Mask<T> replace = always_direct ? ~Mask<T>{} : tile[r][v] < both * kCancelled;
+        if (islands.any()) replace &= islands.terms(slots[r], column + v * kLanes<T>).same_island;
+        tile[r][v] = replace ? direct[r][v] : tile[r][v];
         close[r] |= uint64_t{bits(tile[r][v] < both * kClose)} << (v * kLanes<T>);
       });
     }

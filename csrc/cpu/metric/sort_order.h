@@ -1,4 +1,4 @@
-// The order that sorts an anchor's positives.
+// The order that sorts a short run of distances.
 #pragma once
 
 #include <bit>

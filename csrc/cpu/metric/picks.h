@@ -1,6 +1,6 @@
-// Picks and neighbours: the integer filter first, and whole rows for the anchors that it cannot
-// narrow down. Results do not depend on which threads did what, since the filter never loses the
-// true answer.
+// One positive and one negative for each anchor: the integer filter first, and whole rows for the
+// anchors that it cannot narrow down. Results do not depend on which threads did what, since the
+// filter never loses the true answer.
 #pragma once
 
 #include "anchor_row.h"
@@ -138,60 +138,6 @@ Buffer<Picks> find_picks(const Points<T>& points, const Pick& positive, const Pi
     pick_from_rows(points, nullptr, points.anchor_count, positive, negative, picks, 0);
   }
   return picks;
-}
-
-// An insertion into a shortlist takes time in proportion to k.
-constexpr int64_t kMostShortlisted = 256;
-
-// Calls found(anchor, its k nearest references in order) for each anchor of an unlabelled batch.
-template <class T, class Found>
-void find_neighbors(const Points<T>& points, int64_t k, Found found) {
-  const int64_t count = points.anchor_count;
-  if (k == 1) {
-    const Buffer<Picks> picks = find_picks(points, kFarthest, kNearest);
-    points.row_team(count).run_ranges(
-        count, points.rows_per_task(), [&](int64_t begin, int64_t end, int) {
-          for (int64_t a = begin; a < end; ++a) {
-            const Neighbor nearest = measured(points, a, picks[a].negative);
-            found(a, &nearest);
-          }
-        });
-    return;
-  }
-
-  std::vector<int32_t> rest(count);
-  std::iota(rest.begin(), rest.end(), 0);
-  const bool filtered =
-      filter_applies(points) && k <= std::min(kMostShortlisted, refinement_budget(points));
-  if (filtered) {
-    std::vector<Query> queries(count);
-    for (int32_t a = 0; a < count; ++a) queries[a].anchor = a;
-    rest = ShortlistScan<T>(points, Quantized(points), k).run(queries, found, 0, 0.95);
-    if (rest.empty()) return;
-  }
-  auto make_visitor = [&](const AnchorRow<T>& row) {
-    return [&, neighbors = Buffer<Neighbor>(points.ref_count)] {
-      // Whenever twice k have gathered, only the better half stays, and sets the bar for more.
-      int64_t size = 0;
-      T bar = kInfinity<T>;
-      auto keep_best = [&] {
-        std::nth_element(neighbors + 0, neighbors + k - 1, neighbors + size);
-        size = k;
-        bar = neighbors[k - 1].distance;
-      };
-      for (int64_t j = 0; j < row.length; j += kLanes<T>) {
-        each_bit(bits(load(row.to_negatives + j) < bar), [&](int bit) {
-          neighbors[size++] = {row.to_negatives[j + bit], int32_t(j + bit), int32_t(j + bit)};
-        });
-        if (size >= 2 * k) keep_best();
-      }
-      keep_best();
-      std::sort(neighbors + 0, neighbors + k);
-      found(row.anchor, neighbors.data());
-    };
-  };
-  visit_rows(DistanceRows<T>(points), rest.data(), rest.size(), make_visitor, filtered ? 0.95 : 0,
-             1);
 }
 
 }  // namespace fastmine
