@@ -58,6 +58,8 @@ def mine_triplets(
 
 
 def _draw(total: int, count: int, generator: torch.Generator | None) -> Tensor:
+    if not isinstance(generator, torch.Generator | None):
+        raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
     device = "cpu" if generator is None else generator.device
     # Sorted, so that ties still go to the lowest index.
     return torch.randperm(total, generator=generator, device=device)[:count].sort().values

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastmine
 from python_tests.cases import RULES, assert_near
@@ -153,3 +154,10 @@ def test_a_compiled_module_keeps_its_stats_as_the_batch_size_changes():
 def test_autograds_lazy_zeros_give_a_zero_gradient(backend, operation):
     x, labels = batch()
     assert not gradient(backend(operation, x, labels).sgn(), x).any()
+
+
+@EVERY_OPERATION
+def test_a_traced_graph_works_on_new_rows(operation):
+    (x, labels), (other, _) = batch(), batch()
+    traced = make_fx(lambda x: operation(x, labels))(x)
+    assert torch.equal(traced(other), operation(other, labels))

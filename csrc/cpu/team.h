@@ -6,11 +6,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <cstdint>
 #include <exception>
 #include <functional>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 
 namespace fastmine {
 
@@ -36,26 +38,38 @@ struct Team {
     std::exception_ptr error;
     const auto caller = std::this_thread::get_id();
     auto work = [&](int worker) {
-      const bool polls = to > 0 && poll && std::this_thread::get_id() == caller;
+      Shift shift{failed, to > 0 && poll && std::this_thread::get_id() == caller ? &poll : nullptr};
+      Shift* const outer = std::exchange(current_shift(), &shift);
       try {
-        for (int64_t task; !failed.load(std::memory_order_relaxed) &&
-                           (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+        for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
+          shift.share = from + (to - from) * task / tasks;
+          shift.check_in();
           body(task, worker);
-          if (polls) poll(from + (to - from) * task / tasks);
         }
       } catch (...) {
         if (!failed.exchange(true)) error = std::current_exception();
       }
+      current_shift() = outer;
     };
     const int64_t workers = std::min<int64_t>(size, tasks);
     if (workers <= 1) {
       work(0);
     } else {
-      auto enter = [](int64_t first, int64_t, void* context) {
-        (*static_cast<decltype(work)*>(context))(static_cast<int>(first));
+      // Flushing subnormals is set per thread, and all must round as the caller does.
+      std::fenv_t callers;
+      std::fegetenv(&callers);
+      auto work_like_caller = [&](int worker) {
+        std::fenv_t own;
+        std::fegetenv(&own), std::fesetenv(&callers);
+        work(worker);
+        std::fesetenv(&own);
       };
-      if (parallel_for(0, workers, 1, enter, &work))
-        throw std::runtime_error("no threads to run on");
+      auto enter = [](int64_t first, int64_t, void* context) {
+        (*static_cast<decltype(work_like_caller)*>(context))(static_cast<int>(first));
+      };
+      if (parallel_for(0, workers, 1, enter, &work_like_caller)) {
+        throw std::runtime_error("torch could not start its threads");
+      }
     }
     if (error) std::rethrow_exception(error);
   }
@@ -67,6 +81,27 @@ struct Team {
       body(task * step, std::min(items, (task + 1) * step), worker);
     };
     run((items + step - 1) / step, range, from, to);
+  }
+
+  // A long task calls this now and then, so that it can be stopped part of the way through.
+  static void check_in() { current_shift()->check_in(); }
+
+ private:
+  // One thread's part in one run.
+  struct Shift {
+    const std::atomic<bool>& failed;
+    const std::function<void(double)>* poll;
+    double share = 0;
+
+    void check_in() const {
+      if (failed.load(std::memory_order_relaxed)) throw std::runtime_error("another task failed");
+      if (poll) (*poll)(share);
+    }
+  };
+
+  static Shift*& current_shift() {
+    static thread_local Shift* shift = nullptr;
+    return shift;
   }
 };
 

@@ -34,8 +34,10 @@ def importance_scores(
     if unknown := options.keys() - _OPTION_NAMES[loss]:
         raise TypeError(f"the {loss} loss has no option {min(unknown)!r}")
     parsed = _LOSSES[loss](**options)
-    bound = parsed.bind(embeddings, labels, listed, ref_embeddings, ref_labels, self_indices)
+    batch, objective = parsed.bind(
+        embeddings, labels, listed, ref_embeddings, ref_labels, self_indices
+    )
     with torch.no_grad():
-        scores = evaluate(*bound, grad=True).grad_norms
+        scores = evaluate(batch, objective, grad=True).grad_norms
     assert scores is not None
     return scores

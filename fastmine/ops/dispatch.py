@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..backends.protocol import Backend, Batch, Rule
 
@@ -36,6 +37,11 @@ def _absence(name: str) -> str | None:
 
 def _triton_interprets() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def is_traced() -> bool:
+    """Whether torch is recording operators, and so would not see a kernel called by address."""
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
 
 
 def available_backends() -> list[str]:

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ..backends.protocol import Batch, working_type
-from .dispatch import choose
+from .dispatch import choose, is_traced
 from .first_order import first_order_only
 from .prepare import plain, prepare
 
 
 def distance_matrix(batch: Batch, backend: str | None) -> Tensor:
     """d(i, j) for a checked batch, connected to autograd."""
-    apply = _operator if torch.compiler.is_compiling() else _Distances.apply
+    apply = _operator if is_traced() else _Distances.apply
     return apply(batch.rows, batch.refs, batch.metric, batch.normalize, backend)
 
 

@@ -19,7 +19,7 @@ from ..backends.protocol import (
     TripletRule,
     working_type,
 )
-from .dispatch import choose
+from .dispatch import choose, is_traced
 from .first_order import first_order_only
 from .prepare import guard_indices, plain, prepare
 
@@ -44,7 +44,7 @@ def fused_loss(batch: Batch, objective: Objective) -> Outcome:
     ahead = objective.reduction != "none" and torch.is_grad_enabled()
     ref_grad = ahead and refs is not None and refs.requires_grad
     grad = ref_grad or (ahead and rows.requires_grad)
-    if torch.compiler.is_compiling():
+    if is_traced():
         loss, totals, _, _, norms = _call_operator(batch, objective, grad, ref_grad, None)
         return Outcome(loss, totals, norms if grad else None)
     loss, (totals, norms) = _FusedLoss.apply(rows, refs, batch, objective, grad, ref_grad)
@@ -89,7 +89,9 @@ def _nothing_mined(batch: Batch, objective: Objective, grad: bool, ref_grad: boo
     result = _blank_result(batch, objective.reduction, grad, ref_grad)
     if isinstance(objective.rule, TripletRule) and batch.listed is None:
         result.totals[TOTALS.index("left_out")] = len(batch.rows)
-    result.loss.masked_fill_(~batch.rows.isfinite().all(), torch.nan)
+    result.loss.masked_fill_(
+        ~(batch.rows.isfinite().all() & batch.references.isfinite().all()), torch.nan
+    )
     return result
 
 

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from ..backends.protocol import Batch
 
-_WORD_BITS = 64
-
 
 def prepare(batch: Batch) -> Batch:
     """Contiguous tensors of one float type, with int64 labels and indices."""
@@ -45,14 +43,18 @@ def plain(tensor: Tensor) -> Tensor:
 def _label_words(labels: Tensor, name: str) -> Tensor:
     if labels.dim() == 1:
         return plain(labels if labels.dtype is torch.int64 else labels.long())
-    members = plain(labels != 0)
-    if labels.is_cpu and labels.dtype is not torch.bool and (members & (labels != 1)).any():
-        raise ValueError(f"{name} is 2-d, so it must be multi-hot, but it holds more than 0 and 1")
-    words = labels.new_zeros((len(labels), -(-labels.shape[1] // _WORD_BITS)), dtype=torch.int64)
-    bits = torch.arange(_WORD_BITS, device=labels.device)
-    for word, columns in enumerate(members.split(_WORD_BITS, dim=1)):
-        words[:, word] = (columns.long() << bits[: columns.shape[1]]).sum(1)
-    return words
+    # An eighth of the columns at a time, so that no temporary is as large as the labels.
+    rows, classes = labels.shape
+    packed = labels.new_zeros((rows, 8 * -(-classes // 64)), dtype=torch.uint8)
+    for bit in range(min(8, classes)):
+        columns = labels[:, bit::8]
+        members = columns != 0
+        if labels.is_cpu and labels.dtype is not torch.bool and (members & (columns != 1)).any():
+            raise ValueError(
+                f"{name} is 2-d, so it must be multi-hot, but it holds more than 0 and 1"
+            )
+        packed[:, : columns.shape[1]] |= members.view(torch.uint8) << bit
+    return plain(packed.view(torch.int64))
 
 
 def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | None]:

@@ -131,7 +131,9 @@ void visit_rows(const DistanceRows<T>& rows, const int32_t* anchors, int64_t cou
                 MakeVisitor make_visitor, double from, double to) {
   const Points<T>& points = rows.points;
   const Team team = points.pair_team(count);
-  const int64_t step = std::min(round_up(ceil_div(count, team.size), kTileRows), kBlockRows);
+  const int64_t room = kMostRowBytes / (rows.row_stride * sizeof(T));
+  const int64_t step = std::min(
+      round_up(ceil_div(std::clamp<int64_t>(room, 1, count), team.size), kTileRows), kBlockRows);
   auto visit_range = [&](int64_t begin, int64_t end, int) {
     int32_t slots[kBlockRows];
     for (int64_t i = begin; i < end; ++i) {

@@ -242,10 +242,9 @@ class DenseGradient {
   // Runs fill(task, work) for each task, a few at a time, and then done(work) in order.
   template <class Fill, class Done>
   void run(int64_t tasks, int blocks_each, Fill fill, Done done) {
-    constexpr int64_t kMostBytes = 80 << 20;
     const Team team = points_.pair_team(points_.anchor_count);
     const int64_t bytes_each = blocks_each * 2 * kBlockRows * rows_.row_stride * sizeof(T);
-    const int64_t room = std::max<int64_t>(kMostBytes / bytes_each, 2);
+    const int64_t room = std::max<int64_t>(kMostRowBytes / bytes_each, 2);
     const int64_t at_once =
         std::min({tasks, room, int64_t{team.size} * (room >= 2 * team.size ? 2 : 1)});
     std::vector<Work> works;

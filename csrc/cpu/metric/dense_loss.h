@@ -144,6 +144,7 @@ class DenseLoss {
 
   void visit_band(const AnchorRow<T>& row, const TripletRows<T>& triplets, T* weights, Tally& tally,
                   Work& work) const {
+    Team::check_in();
     const T weight = output_.weight(row.anchor);
     for (int64_t p = 0; p < row.positives; ++p) {
       if (!work.positives) {

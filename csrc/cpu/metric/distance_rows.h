@@ -15,6 +15,8 @@ namespace fastmine {
 
 // The rows of the matrix that a thread works on at a time.
 constexpr int64_t kBlockRows = 8 * kTileRows;
+// What all the threads' rows may take together, unless that is too little to work with.
+constexpr int64_t kMostRowBytes = 80 << 20;
 
 template <class T>
 class DistanceRows {

@@ -23,12 +23,15 @@ void list_rule(const Points<T>& points, Mining mining, const TripletRule& rule,
     };
     visit_rows(rows, nullptr, count, make_counter, 0, 0.5);
   } else {
-    Buffer<int32_t> slots(points.ref_count + 1);
-    for (int64_t a = 0; a < count; ++a) {
-      const int64_t positives = points.positives(a, slots),
-                    negatives = points.negative_count(a, positives);
-      starts[points.anchor_row(a) + 1] = positives * (semihard ? negatives > 0 : negatives);
-    }
+    auto count_range = [&](int64_t begin, int64_t end, int) {
+      Buffer<int32_t> slots(points.ref_count + 1);
+      for (int64_t a = begin; a < end; ++a) {
+        const int64_t positives = points.positives(a, slots),
+                      negatives = points.negative_count(a, positives);
+        starts[points.anchor_row(a) + 1] = positives * (semihard ? negatives > 0 : negatives);
+      }
+    };
+    points.row_team(count).run_ranges(count, kBlockRows, count_range, 0, 0.01);
   }
   std::partial_sum(starts + 0, starts + count + 1, starts + 0);
   const int64_t total = starts[count];
@@ -58,7 +61,7 @@ void list_rule(const Points<T>& points, Mining mining, const TripletRule& rule,
       }
     };
   };
-  visit_rows(rows, nullptr, count, make_writer, needs_distances ? 0.5 : 0, 1);
+  visit_rows(rows, nullptr, count, make_writer, needs_distances ? 0.5 : 0.01, 1);
 }
 
 }  // namespace fastmine
