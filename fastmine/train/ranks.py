@@ -9,6 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+
+# Its default arguments hold whatever group exists when it is imported, which optimisers do lazily.
+# That group's threads would outlive `destroy_process_group`, and can abort the process at exit.
+import torch.distributed.nn
 from torch import Tensor
 
 T = TypeVar("T")

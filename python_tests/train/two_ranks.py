@@ -3,6 +3,9 @@
 import copy
 import itertools
 import runpy
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from fastmine import ContrastiveLoss, TripletLoss, distributed
+from fastmine.train.ranks import CPU, joined
 
 
 def compare(loss, inputs, labels, cut):
@@ -29,7 +33,12 @@ def compare(loss, inputs, labels, cut):
         torch.testing.assert_close(ours.grad, theirs.grad, msg=case)
 
 
-dist.init_process_group("gloo")
+def gloo_threads():
+    return sum("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+
+
+group = ExitStack()
+group.enter_context(joined(CPU))
 torch.manual_seed(0)
 inputs, plain = torch.randn(19, 5).double(), torch.randint(4, (19,)) + 2**62
 multi_hot = torch.rand(19, 4) < 0.3
@@ -54,5 +63,10 @@ with pytest.raises(ValueError, match=r"embedding width, but have \[2, 3\]"):
     distributed.triplet_loss(torch.ones(3, 2 + dist.get_rank()), pairs[mine])
 
 # Starting torch takes longer than all of this, so the example shares these two processes.
-dist.init_process_group = lambda backend: None
-runpy.run_path("examples/torchrun_loop.py")
+with mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT):
+    example = runpy.run_path("examples/torchrun_loop.py")
+
+# Threads that outlive their group abort the process at exit, now and then.
+assert gloo_threads() or not Path("/proc/self/task").exists()
+group.close()
+assert not gloo_threads()
