@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -12,6 +13,8 @@ from fastmine.train import storage
 from fastmine.train.dataset import LabelledImages
 from fastmine.train.images import ImageLike
 from fastmine.train.recipe import MODELS, Recipe
+
+DIVERGED = "Training diverged: start a run with a lower --learning-rate, or with --batch-norm"
 
 
 class Embedder(nn.Module):
@@ -42,8 +45,8 @@ class Embedder(nn.Module):
 
     def embed(self, images: Iterable[ImageLike] | LabelledImages) -> Tensor:
         """(N, 128) on the CPU, from a list of paths, Pillow images or (H, W[, C]) arrays."""
-        if isinstance(images, str | Path):
-            raise TypeError("images must be a list; for one image, pass [path]")
+        if _is_one_image(images):
+            raise TypeError("images must be a list; for one image, pass [image]")
         if not isinstance(images, LabelledImages):
             sources = np.fromiter(images, dtype=object)
             images = LabelledImages(sources, np.zeros(len(sources)), np.zeros(len(sources)))
@@ -58,7 +61,16 @@ class Embedder(nn.Module):
                     rows.copy_(self(pixels.to(self.mean.device)))
         finally:
             self.train(training)
+        if not result.isfinite().all():
+            raise ValueError(f"The model's embeddings are not finite. {DIVERGED}")
         return result
+
+
+def _is_one_image(images: object) -> bool:
+    """An array of one image would otherwise pass as a list of its rows."""
+    if isinstance(images, np.ndarray):
+        return images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4)
+    return isinstance(images, str | Path | Image.Image)
 
 
 def load_run(run: str | Path, device: str | torch.device = "cpu") -> Embedder:

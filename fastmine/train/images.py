@@ -26,7 +26,8 @@ def as_bytes(pixels: np.ndarray, source: object) -> np.ndarray:
     if pixels.dtype.kind not in "biuf":
         raise ValueError(f"{source} has pixels of type {pixels.dtype}, but they must be numbers")
     low, high = float(pixels.min()), float(pixels.max())
-    sixteen_bits = pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2
+    # Bytes that were merely stored in 16 bits would all be scaled to black.
+    sixteen_bits = pixels.dtype.kind == "u" and pixels.dtype.itemsize == 2 and high > 255
     white = 65535 if sixteen_bits else 1 if high <= 1 else 255
     if not 0 <= low <= high <= white:
         raise ValueError(
@@ -48,8 +49,15 @@ def open_image(source: ImageLike) -> Image.Image:
             reason = "not an image that Pillow can read" if unknown else error
             raise ValueError(f"{source}: {getattr(error, 'strerror', None) or reason}") from error
     if isinstance(source, np.ndarray):
+        if source.ndim not in (2, 3) or source.shape[2:] > (4,) or not source.size:
+            raise ValueError(
+                f"an image has shape {source.shape} but must be (H, W), or (H, W, C) with up to 4 "
+                "channels"
+            )
         pixels = as_bytes(source, "the array")
         source = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    if not isinstance(source, Image.Image):
+        raise TypeError(f"an image must be a path, a Pillow image or an array, not {type(source)}")
     image = ImageOps.exif_transpose(source)
     # Pillow's own conversion of deep images clips at 255 where it should scale.
     if image.mode.startswith("I"):

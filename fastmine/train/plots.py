@@ -32,7 +32,8 @@ def overview(history: History, embeddings: Tensor, data: LabelledImages) -> byte
     for i, group in enumerate(groups):
         x, y = points[np.isin(rows, group)].T
         scatter.scatter(x, y, s=12, color=colormaps["tab10"](i))
-    names = [str(data.identities[group[0]])[:20] for group in groups]
+    # A folder's name need not be valid Unicode, and matplotlib draws nothing else.
+    names = [str(data.identities[g[0]])[:20].encode(errors="replace").decode() for g in groups]
     legend = scatter.legend(
         scatter.collections, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False
     )

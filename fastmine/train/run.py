@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from fastmine.train import metrics, sources, storage
 from fastmine.train.dataset import LabelledImages, can_form_triplets, hold_out
+from fastmine.train.embedder import DIVERGED
 from fastmine.train.history import History, step_values
 from fastmine.train.outcome import write_outcome
 from fastmine.train.ranks import Ranks, joined, pick_device
@@ -114,7 +115,10 @@ def _check_data(images: LabelledImages, saved: dict[str, Any] | None, ranks: Ran
     if len(set(ranks.gather(fingerprint))) > 1:
         raise ValueError("The ranks see different data; every machine needs the same copy")
     if saved and saved["data"] != fingerprint:
-        raise ValueError("DATA is not what this run was trained on, so the run cannot be resumed")
+        raise ValueError(
+            "DATA is not what this run was trained on. To resume it, give the same DATA again, "
+            "with no image added, removed, renamed or changed"
+        )
     return fingerprint
 
 
@@ -152,6 +156,9 @@ class _Loop:
 
     def save(self) -> None:
         if self.leads:
+            # The loss shows this only a step later, when the last good checkpoint would be gone.
+            if not all(weights.isfinite().all() for weights in self.trainer.model.parameters()):
+                raise ValueError(f"Weights are not finite at step {self.history.steps}. {DIVERGED}")
             facts = {"recipe": asdict(self.recipe), "data": self.fingerprint}
             groups = self.trainer.state() | {"history": self.history.tensors()}
             storage.save_checkpoint(self.out, facts | {"step": self.history.steps}, groups)

@@ -13,6 +13,7 @@ from fastmine.train.dataset import LabelledImages
 from fastmine.train.idx import find_idx, read_mnist
 from fastmine.train.images import as_bytes, has_image_suffix
 from fastmine.train.manifest import read_manifest
+from fastmine.train.storage import CHECKPOINT
 from fastmine.train.text import composed
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ def read_data(path: Path, split: str = "train", *, need_labels: bool = True) -> 
         if find_idx(path, "train", "images") or find_idx(path, "test", "images"):
             return _from_arrays(*read_mnist(path, split), path)
         return _from_files(_read_folder(path, need_labels), path)
+    if has_image_suffix(path.name) and not need_labels:
+        return _from_files({path: ""}, path.parent)
     if path.suffix.lower() == ".npz":
         return _read_npz(path, split, need_labels)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
@@ -53,6 +56,8 @@ def _images_under(folder: Path) -> Iterator[Path]:
         if not entry.is_dir():
             if has_image_suffix(entry.name):
                 yield path
+        elif (path / CHECKPOINT).exists():  # a run kept among the data; its chart is no sample
+            continue
         elif not entry.is_symlink() or not _leads_back(path):
             yield from _images_under(path)
 
@@ -68,10 +73,13 @@ def _read_folder(root: Path, need_labels: bool) -> dict[Path, str]:
     labels = {path: composed(part[0]) if part[1:] else "" for path, part in parts.items()}
     if not need_labels:
         return labels
-    if not any(len(part) == 2 for part in parts.values()):
+    # A few stray pictures beside the real subfolders must not make identities of train/ and test/.
+    deep = [path for path, part in parts.items() if part[2:]]
+    if sum(len(part) == 2 for part in parts.values()) <= len(deep) / 10:
         raise ValueError(
             f"{root} must hold one subfolder an identity, such as {root / 'ada' / '1.jpg'}, but "
-            f"its images lie like {next(iter(parts))}. Give the folder that does, or a CSV file"
+            f"its images lie like {next(iter(deep or parts))}. Give the folder that does, or a "
+            "CSV file"
         )
     if loose := [path for path, label in labels.items() if not label]:
         log.warning(f"Left out {len(loose)} images in no identity's folder, such as {loose[0]}.")

@@ -17,7 +17,7 @@ from fastmine.sampler import IdentitySampler
 from fastmine.train.augment import apply_warps
 from fastmine.train.batches import Batch, Batches
 from fastmine.train.dataset import LabelledImages
-from fastmine.train.embedder import Embedder
+from fastmine.train.embedder import DIVERGED, Embedder
 from fastmine.train.metrics import paired_distances
 from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import Recipe
@@ -64,10 +64,7 @@ class Trainer:
         self.optimizer.zero_grad()
         loss = self._backward(batch, number).item()
         if not math.isfinite(loss):
-            raise ValueError(
-                f"The loss became {loss} at step {number + 1}, so training stopped. "
-                "Try a lower --learning-rate, or --batch-norm"
-            )
+            raise ValueError(f"The loss became {loss} at step {number + 1}. {DIVERGED}")
         self.ranks.average(p.grad for p in self.model.parameters() if p.grad is not None)
         if recipe.batch_norm:
             self.ranks.average(b for b in self.model.network.buffers() if b.is_floating_point())

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from fastmine.train.embedder import load_run, to_bytes
 from fastmine.train.pairs import locate_pairs, read_pairs
 from fastmine.train.ranks import pick_device
 
+log = logging.getLogger(__name__)
+
 
 def evaluate(
     run: Path, data: Path, pairs: Path | None, split: str, skip_broken: bool, device: str | None
@@ -22,6 +25,11 @@ def evaluate(
     images = sources.read_data(data, split).checked(model.framing, skip_broken=skip_broken)
     if not can_form_triplets(images.labels):
         raise ValueError(f"{data} needs two identities, one of them with two images, to be scored")
+    if images.fingerprint() == storage.load_facts(run)["data"]:
+        log.warning(
+            f"The run was trained on {data}, so these figures flatter it. Those of its validation "
+            f"are in {run / storage.METRICS}."
+        )
     located = locate_pairs(listed, images) if listed else None
     return metrics.score(model.embed(images), images.labels, located)[0]
 

@@ -25,6 +25,8 @@ GREY = Framing(8, 1)
         ("opaque.png", Image.fromarray(RAMP).convert("RGBA")),
         ("ink.png", Image.fromarray(np.stack([0 * RAMP, 255 - RAMP], -1))),
         ("deep.png", Image.fromarray(RAMP.astype(np.uint16) * 257)),
+        ("shallow.png", Image.fromarray(RAMP.astype(np.uint16))),
+        ("shallow.tif", Image.fromarray(RAMP.astype(np.int32))),
         ("deep.pgm", Image.fromarray(RAMP.astype(np.uint16) * 257)),
         ("deep.tif", Image.fromarray((RAMP.astype(np.uint16) * 257).astype(">u2"))),
         ("float.tif", Image.fromarray(RAMP / np.float32(255))),
@@ -62,6 +64,14 @@ def test_clutter_is_ignored_and_accents_are_one_name(faces):
 def test_a_folder_at_the_wrong_depth_is_refused(faces, where):
     with pytest.raises(ValueError, match="one subfolder an identity"):
         read_data(faces / where)
+
+
+def test_a_stray_picture_does_not_hide_the_wrong_depth(faces):
+    shutil.copy(faces / "p0/p0_0001.png", faces / "preview.png")
+    with pytest.raises(ValueError, match=r"lie like .*p0_0001"):
+        read_data(faces.parent)
+    shutil.copytree(faces / "p1", faces / "p0" / "holiday")
+    assert (read_data(faces).identities == "p0").sum() == 12
 
 
 def test_broken_images_are_all_named_or_skipped(faces):
@@ -108,6 +118,7 @@ def test_manifests_as_people_save_them(tmp_path, text):
         (b"1.jpg,ada,30\n", "2 columns"),
         (b"path,label\n1.jpg,Smith, Ada\n", "more cells than headings"),
         (b"path,label\n1,ada\n2.jpg,ada\n", "line 2: '1' is not"),
+        (b"1.jgp,ada\n2.jpg,ada\n", "first row has the label 'ada'"),
         (b"1.jpg,Zo\xeb\n", "UTF-8"),
         (b"", "names no image"),
     ],
@@ -122,6 +133,7 @@ def test_doubtful_manifests_are_refused(tmp_path, content, words):
     "arrays",
     [
         {"images": np.stack([RAMP] * 2), "labels": [5, 3]},
+        {"images": np.stack([RAMP] * 2).astype(np.uint16), "labels": [5, 3]},
         {"X": np.stack([RAMP / 255] * 2)[:, None], "y": ["b", "a"]},
         {"x_train": np.stack([np.dstack([RAMP] * 3)] * 2).astype(int), "y_train": [[1], [0]]},
     ],

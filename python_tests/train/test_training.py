@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -9,9 +10,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastmine.train import from_bytes, load_run, storage
+from fastmine.train import Embedder, from_bytes, load_run, storage
 from fastmine.train.augment import apply_warps, draw_warps
 from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import make_recipe
@@ -43,8 +45,10 @@ def test_from_a_folder_to_a_verified_pair(cli, faces, tmp_path):
     assert "<script>" not in page and "&lt;script&gt;" in page
 
     (tmp_path / "pairs.txt").write_text("2 1\np0 1 2\np0 1 p1 3\np7 5 6\np2 1 p4 1\n")
+    assert "figures flatter it" in cli("evaluate", run, faces)
+    (faces / "p6/p6_0006.png").unlink()
     figures = json.loads(cli("evaluate", run, faces, "--pairs", tmp_path / "pairs.txt", "--json"))
-    assert (figures["pairs"], figures["images"], figures["recall_at_1"]) == (4, 48, 1)
+    assert (figures["pairs"], figures["images"], figures["recall_at_1"]) == (4, 47, 1)
 
     one, same, other = faces / "p0/p0_0001.png", faces / "p0/p0_0002.png", faces / "p1/p1_0001.png"
     assert cli("verify", run, one, same).startswith("same")
@@ -59,6 +63,35 @@ def test_from_a_folder_to_a_verified_pair(cli, faces, tmp_path):
     cli("embed", run, faces / "p0", "--out", out, "--bytes", "--overwrite")
     assert np.load(out)["embeddings"].nbytes == 6 * 128
     assert (from_bytes(np.load(out)["embeddings"][:2]) - expected).abs().max() < 0.003
+    assert "Wrote 1 " in cli("embed", run, one, "--out", out, "--overwrite")
+
+
+def test_a_run_inside_its_data_with_names_that_are_not_utf8(cli, faces):
+    try:
+        (faces / "p0").rename(faces / os.fsdecode(b"Zo\xeb"))
+    except OSError:
+        pytest.skip("this file system takes only UTF-8 names")
+    run = faces / "runs" / "first"
+    cli("train", faces, "--out", run, "--steps", 1)
+    assert (run / "report.html").exists() and (run / "training.png").exists()
+    assert len(read_data(faces)) == 48
+
+
+@pytest.mark.parametrize(
+    ("images", "words"),
+    [
+        (np.zeros((16, 16), np.uint8), "for one image"),
+        (np.zeros((16, 16, 3), np.uint8), "for one image"),
+        (Image.new("L", (16, 16)), "for one image"),
+        (np.zeros((2, 3, 16, 16), np.uint8), "up to 4 channels"),
+        ([torch.zeros(16, 16)], "Pillow image or an array"),
+    ],
+)
+def test_embed_does_not_guess_at_its_images(faces, images, words):
+    model = Embedder(make_recipe({}, read_data(faces)))
+    assert model.embed(np.zeros((5, 16, 16), np.uint8)).shape == (5, 128)
+    with pytest.raises((TypeError, ValueError), match=words):
+        model.embed(images)
 
 
 def test_a_collapse_is_put_into_words(cli, tmp_path):
@@ -178,6 +211,20 @@ class TestRunFolder:
         assert "which is unchanged" in printed
         assert (run / storage.CHECKPOINT).read_bytes() == before
         assert not list(run.glob("*.partial"))
+
+    @pytest.mark.parametrize("steps", [1, 2], ids=["found by validation", "found by saving"])
+    def test_diverging_leaves_the_last_checkpoint(self, cli, faces, tmp_path, monkeypatch, steps):
+        run, step = tmp_path / "run", Trainer.step
+
+        def diverging(trainer, *arguments):
+            loss = step(trainer, *arguments)
+            next(trainer.model.parameters()).data.fill_(torch.nan)
+            return loss
+
+        monkeypatch.setattr(Trainer, "step", diverging)
+        options = ["--out", run, "--steps", steps, "--checkpoint-seconds", 0]
+        assert "Training diverged" in cli("train", faces, *options, status=1)
+        assert load_run(run).embed([faces / "p0/p0_0001.png"]).isfinite().all()
 
     def test_nothing_is_overwritten_unasked(self, cli, faces, tmp_path):
         run = tmp_path / "run"
