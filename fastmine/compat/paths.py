@@ -47,6 +47,8 @@ class ReportsPath:
     def _require_fusable(self, *matrices: Any) -> None:
         if self._redefined:
             raise Unfusable(self._redefined)
+        if torch._C._are_functorch_transforms_active():
+            raise Unfusable("a torch.func transform is running")
         for rows in matrices:
             if not isinstance(rows, Tensor) or rows.dim() != 2 or rows.dtype not in FLOAT_TYPES:
                 raise Unfusable("the embeddings are not a matrix of floats")
@@ -57,6 +59,11 @@ class ReportsPath:
 @functools.cache
 def _serves_gpus() -> bool:
     return "triton" in available_backends()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether skipping this module's call would skip a user's code too."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def plain_number(name: str, value: Any) -> float:
@@ -70,4 +77,6 @@ def plain_number(name: str, value: Any) -> float:
 
 def label_bits(labels: Tensor) -> Tensor:
     """Integers that are equal where these labels are; the other libraries take float labels."""
+    if labels.isnan().any():
+        raise Unfusable("a label is NaN, which differs even from itself")
     return (labels.detach().double() + 0.0).view(torch.int64)  # adding 0 turns −0 into 0

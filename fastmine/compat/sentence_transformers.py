@@ -42,6 +42,10 @@ def _metric(distance: Any) -> Metric:
     raise Unfusable(f"distance_metric {getattr(distance, '__name__', distance)} has no kernel")
 
 
+def _cost(rule: TripletRule, g: float) -> float:
+    return math.log1p(math.exp(rule.margin - g)) if rule.soft else max(rule.margin - g, 0.0)
+
+
 def _batch_hard(batch: Batch, margin: float, soft: bool = False) -> Tensor:
     """The mean over all rows, those without a positive or a negative included."""
     rule = TripletRule("hard", margin, soft)
@@ -53,13 +57,17 @@ def _batch_hard(batch: Batch, margin: float, soft: bool = False) -> Tensor:
     assert labels is not None
     _, classes, sizes = labels.unique(return_inverse=True, return_counts=True)
     if len(sizes) == 1:  # the original then takes g = 0 for every row
-        return loss + (math.log(2) if soft else max(margin, 0))
+        return loss + _cost(rule, 0.0)
     # Among references that include it, a lone row is its own positive, at distance 0.
     lone = (sizes[classes] == 1).nonzero()[:, 0]
     alone = batch._replace(
         rows=rows.index_select(0, lone), labels=labels[lone], refs=rows, ref_labels=labels
     )
-    return torch.lerp(loss, fused_loss(alone, Objective(rule)).loss, left_out / len(rows))
+    loss = torch.lerp(loss, fused_loss(alone, Objective(rule)).loss, left_out / len(rows))
+    if batch.metric == "dot":  # a zero row's cosine with itself is 0, which hides its g of 1
+        zero_rows = (~alone.rows.any(1)).sum(dtype=loss.dtype)
+        loss = loss + zero_rows * ((_cost(rule, 1.0) - _cost(rule, 0.0)) / len(rows))
+    return loss
 
 
 def _batch_soft(batch: Batch, margin: float) -> Tensor:
@@ -96,22 +104,28 @@ class _FusedBatchLoss(ReportsPath):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__("model" if name == "sentence_embedder" else name, value)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Also takes a checkpoint that was saved with the original class."""
+        old = f"{prefix}sentence_embedder."
+        for key in [key for key in state if key.startswith(old)]:
+            state[f"{prefix}model.{key.removeprefix(old)}"] = state.pop(key)
+        super()._load_from_state_dict(state, prefix, *rest)  # type: ignore[misc]
+
     def _loss(self, fused: Any, unfused: Any, margin: Any, labels: Tensor, rows: Tensor) -> Tensor:
         try:
             self._require_fusable(rows)
             if labels.numel() != len(rows):
                 raise Unfusable("there is not one label per row")
             metric, margin = _metric(self.distance_metric), plain_number("margin", margin)
+            classes = label_bits(labels) if labels.is_floating_point() else labels
         except Unfusable as reason:
             self._took(Path(False, str(reason)))
             return unfused(labels, rows)
         self._took(FUSED)
-        if labels.dim() != 1:
-            labels = labels.reshape(-1)
-        if labels.is_floating_point():
-            labels = label_bits(labels)
+        if classes.dim() != 1:
+            classes = classes.reshape(-1)
         return fused(
-            labelled_batch(rows, labels, None, None, None, metric, metric == "dot"), margin
+            labelled_batch(rows, classes, None, None, None, metric, metric == "dot"), margin
         )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import math
 import pickle
 from unittest import mock
@@ -12,6 +13,7 @@ from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
 from pytorch_metric_learning.utils import common_functions
 from pytorch_metric_learning.utils import distributed as their_distributed
+from torch.utils._pytree import tree_map
 
 from fastmine.compat.pml import distances, losses, miners, reducers
 from fastmine.compat.pml.selections import Selection
@@ -30,6 +32,12 @@ ROWS, LABELS = random_batch(18, 4, 3)
 
 def raw(**options):
     return distances.LpDistance(normalize_embeddings=False, **options)
+
+
+def saved_and_loaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()))
 
 
 # On a line the 1-norm equals the 2-norm, but it has no kernel.
@@ -128,6 +136,9 @@ def test_the_usual_step_and_its_counts_list_nothing(never_listed, loss, miner, c
         lambda mined: (LABELS,) + mined + mined,  # noqa: RUF005
         lambda mined: pickle.loads(pickle.dumps(mined)),
         copy.deepcopy,
+        saved_and_loaded,
+        lambda mined: type(mined)(column.cpu() for column in mined),
+        lambda mined: tree_map(torch.neg, {"indices": mined}),
         lambda mined: len(repr(mined)),
         lambda mined: isinstance(mined, tuple) and len(mined),
         lambda mined: common_functions.shift_indices_tuple(mined, 5),
@@ -286,6 +297,44 @@ def test_float_labels_are_compared_exactly():
     labels = torch.tensor([0.0, -0.0, 0.25, 0.25, 0.5, 0.5])
     value = losses.TripletMarginLoss(1, distance=raw())(LINE, labels)
     assert value.item() == pytest.approx(1.561111)
+
+
+@pytest.mark.parametrize("miner", [None, "BatchHardMiner", "PairMarginMiner"])
+def test_nan_labels_match_nothing_as_in_the_original(miner):
+    labels = LABELS.float().masked_fill(LABELS == 0, math.nan)
+    ours, theirs = (
+        lambda x, loss=loss, mining=mining: loss.ContrastiveLoss()(
+            x, labels, miner and getattr(mining, miner)()(x, labels)
+        )
+        for loss, mining in ((losses, miners), (their_losses, their_miners))
+    )
+    assert_same(ours, theirs, ROWS)
+
+
+@pytest.mark.parametrize("miner", ["BatchHardMiner", "BatchEasyHardMiner", "TripletMarginMiner"])
+@pytest.mark.parametrize("name", ["TripletMarginLoss", "ContrastiveLoss"])
+def test_a_functional_gradient_matches(name, miner):
+    def gradient(loss, mining):
+        loss, mining = getattr(loss, name)(), getattr(mining, miner)()
+        return torch.func.grad(lambda x: loss(x, LABELS, mining(x, LABELS)))(ROWS)
+
+    torch.testing.assert_close(gradient(losses, miners), gradient(their_losses, their_miners))
+
+
+@pytest.mark.parametrize(
+    "part",
+    ["miner", "miner.distance", "loss.distance", "loss.reducer", "loss.reducer.reducers.neg_loss"],
+)
+def test_a_forward_hook_on_any_part_is_run(part):
+    def halve(module, inputs, output):
+        return tuple(column[::2] for column in output) if part == "miner" else output / 2
+
+    def hooked(loss, miner):
+        memory = loss.CrossBatchMemory(loss.ContrastiveLoss(), 4, 30, miner.PairMarginMiner())
+        memory.get_submodule(part).register_forward_hook(halve)
+        return lambda x: memory(x, LABELS)
+
+    assert_same(hooked(losses, miners), hooked(their_losses, their_miners), ROWS)
 
 
 def test_used_objects_can_be_saved():

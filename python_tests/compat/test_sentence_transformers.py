@@ -107,6 +107,32 @@ def test_a_non_finite_row_gives_a_nan_loss(name, labels):
     assert on(build(ours, name), labels)(rows).isnan()
 
 
+@each_loss
+def test_nan_labels_match_nothing_as_in_the_original(name):
+    labels = LINE_LABELS.float().masked_fill(LINE_LABELS == 0, math.nan)
+    assert_same(*(on(build(library, name), labels) for library in (ours, theirs)), LINE)
+
+
+@each_loss
+@pytest.mark.parametrize("margin", [0.3, 5])
+def test_a_zero_row_without_a_positive_has_the_original_cosine_loss(name, margin):
+    rows, labels = random_batch(6, 3, 1)[0], torch.tensor([0, 1, 2, 2, 3, 3])
+    rows[0] = 0
+    values = (on(build(library, name, COSINE, margin), labels)(rows) for library in (ours, theirs))
+    torch.testing.assert_close(*values)
+
+
+@each_loss
+@pytest.mark.parametrize("saver", [ours, theirs])
+def test_a_checkpoint_of_either_class_loads(name, saver):
+    saved, restored = (
+        torch.nn.ModuleDict({"loss": build(library, name, model=torch.nn.Linear(2, 2))})
+        for library in (saver, ours)
+    )
+    restored.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(list(restored.parameters()), list(saved.parameters()))
+
+
 def test_batch_all_does_not_explode_at_the_corner_of_the_hinge():
     step = on(build(ours, "BatchAllTripletLoss"), torch.tensor([0, 0, 1]))
     value, gradient = value_and_gradients(step, torch.tensor([[0.0], [1.0], [-2.0]]))

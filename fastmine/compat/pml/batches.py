@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...backends.protocol import Batch, Metric, working_type
 from ...inputs import labelled_batch
-from ..paths import Unfusable, label_bits
+from ..paths import Unfusable, has_hooks, label_bits
 
 Geometry = tuple[Metric, bool]  # the metric, and whether rows are normalised
 
@@ -26,6 +26,8 @@ def geometry_of(distance: Any) -> Geometry:
     kind = type(distance)
     metric = _METRICS.get((kind, getattr(distance, "power", None)))
     if metric is not None and distance.p == 2:
+        if has_hooks(distance):
+            raise Unfusable("the distance has a forward hook")
         return metric, bool(distance.normalize_embeddings)
     options = f"(p={distance.p}, power={distance.power})" if (kind, 1) in _METRICS else ""
     raise Unfusable(f"the distance {kind.__name__}{options} has no kernel")

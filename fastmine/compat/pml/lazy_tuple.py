@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.utils._pytree import register_pytree_node
+
 from .selections import Selection
 
 
@@ -59,5 +62,12 @@ class MinedIndices(_Unread):
 class MinedTuple(MinedIndices, tuple[Any, ...]):
     """The same as a true tuple, for all but torch.compile, which rejects the unread slots."""
 
-    def __new__(cls, selection: Selection) -> "MinedTuple":
+    def __new__(cls, selection: Any) -> Any:
+        if not isinstance(selection, Selection):  # type(x)(items), as in helpers that move tensors
+            return tuple(selection)
         return tuple.__new__(cls, (_Unread(),) * selection.width)
+
+
+register_pytree_node(MinedTuple, lambda mined: (list(mined), None), lambda items, _: tuple(items))
+# A subclass can only be pickled as a call of `tuple`, which torch.load refuses by default.
+torch.serialization.add_safe_globals([tuple])

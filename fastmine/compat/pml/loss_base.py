@@ -11,7 +11,7 @@ from torch import Tensor
 from ...backends.protocol import Batch, Reduction, Rule
 from ...inputs import unlabelled_batch
 from ...ops.loss import Objective, Outcome, fused_loss
-from ..paths import FUSED, Path, ReportsPath, Unfusable
+from ..paths import FUSED, Path, ReportsPath, Unfusable, has_hooks
 from . import records
 from .batches import batch_from_labels, geometry_of
 from .lazy_tuple import MinedIndices
@@ -47,6 +47,8 @@ class Term:
     """One of a loss's named parts, with its reducer."""
 
     def __init__(self, reducer: Any) -> None:
+        if isinstance(reducer, torch.nn.Module) and has_hooks(reducer):
+            raise Unfusable("the reducer has a forward hook")
         self.reducer, self.reduction = reducer, _reduction(reducer)
 
     def compute(self, batch: Batch, rule: Rule) -> Outcome:
@@ -76,7 +78,7 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
     def _reducer_of(self, name: str) -> Any:
         # Submodules are read from `_modules`, since nn.Module's own look-up is slow.
         reducer = self._modules.get("reducer") or self.reducer
-        if type(reducer) is reducers.MultipleReducers:
+        if type(reducer) is reducers.MultipleReducers and not has_hooks(reducer):
             named = reducer._modules["reducers"]._modules
             return named.get(name) or reducer.default_reducer
         return reducer

@@ -8,7 +8,7 @@ from pytorch_metric_learning.utils.common_functions import concatenate_indices_t
 from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_pairs, convert_to_triplets
 from torch import Tensor
 
-from ..paths import Path, Unfusable
+from ..paths import Path, Unfusable, has_hooks
 from .batches import batch_from_labels, geometry_of
 from .lazy_tuple import MinedTuple
 from .loss_base import FusedLoss
@@ -61,7 +61,7 @@ class CrossBatchMemory(original.CrossBatchMemory):
             loss._require_fusable(sides[0])
             batch = batch_from_labels(*sides, geometry_of(loss.distance), own_rows)
             return MinedTuple(Pairs(batch, EVERY_PAIR))
-        if not isinstance(miner, FusedMiner) or _adds_steps(type(miner)):
+        if not isinstance(miner, FusedMiner) or _adds_steps(miner):
             raise Unfusable
         miner.reset_stats()
         mined = miner.select(*sides, own_rows, copy_refs=False)
@@ -69,6 +69,7 @@ class CrossBatchMemory(original.CrossBatchMemory):
         return mined
 
 
-def _adds_steps(miner: type[FusedMiner]) -> bool:
-    """Whether a subclass does more on a call than `select` would."""
-    return miner.mine is not FusedMiner.mine or miner.forward is not FusedMiner.forward
+def _adds_steps(miner: FusedMiner) -> bool:
+    """Whether a subclass or a hook does more on a call than `select` would."""
+    kind = type(miner)
+    return (kind.mine, kind.forward) != (FusedMiner.mine, FusedMiner.forward) or has_hooks(miner)
