@@ -36,7 +36,7 @@ def train() -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if rank == 0 and (step == 1 or step % 20 == 0):
+        if rank == 0 and criterion.stats and (step == 1 or step % 20 == 0):
             print(f"step {step}: loss {loss.item():.5f}, {criterion.stats.active} active triplets")
 
 

@@ -51,7 +51,8 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[Path, str]:
             problems.append(
                 f"line {line}: is {label!r} the same as {first!r}? Spell them alike, or rename one"
             )
-    if need_labels and (label := dict(enumerate(above)).get(label_column)) in labels.values():
+    label = dict(enumerate(above)).get(label_column, "")
+    if need_labels and label in labels.values():
         problems.insert(0, f"the first row has the label {label!r}, but names no image file")
     if problems:
         raise ValueError(f"{path} cannot be used:{listed(problems)}")

@@ -23,6 +23,13 @@ from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import Recipe
 
 
+def even_chunk_size(count: int, limit: int, batch_norm: bool) -> int:
+    """For batch norm, whose statistics need rows, the last chunk is also at least half full."""
+    even = math.ceil(count / math.ceil(count / limit))
+    sizes = [*range(even, 1, -1), *range(even + 1, count + 1)] if batch_norm else []
+    return next((size for size in sizes if (count % size or size) >= max(size / 2, 2)), even)
+
+
 class Trainer:
     def __init__(self, recipe: Recipe, data: LabelledImages, ranks: Ranks) -> None:
         self.recipe, self.data, self.ranks = recipe, data, ranks
@@ -85,8 +92,7 @@ class Trainer:
                     self.model,
                     batch.pixels,
                     loss_of,
-                    # Even chunks, since a last chunk of a few rows would throw batch norm.
-                    chunk_size=math.ceil(count / math.ceil(count / recipe.chunk_size)),
+                    chunk_size=even_chunk_size(count, recipe.chunk_size, recipe.batch_norm),
                     keep=recipe.keep,
                     labels=batch.labels,
                     generator=torch.Generator().manual_seed(int(seed.integers(2**63))),

@@ -18,7 +18,7 @@ from fastmine.train.augment import apply_warps, draw_warps
 from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import make_recipe
 from fastmine.train.sources import read_data
-from fastmine.train.trainer import Trainer
+from fastmine.train.trainer import Trainer, even_chunk_size
 
 
 def assert_same_weights(first, second, tolerance=0.0):
@@ -139,6 +139,13 @@ def test_chunks_give_the_gradient_of_the_whole_batch(faces):
         trainer.step(trainer.batches[0], 0, 0)
         gradients.append([p.grad for p in trainer.model.parameters()])
     torch.testing.assert_close(*gradients)
+
+
+def test_batch_norm_never_gets_a_nearly_empty_chunk():
+    assert even_chunk_size(9, 2, batch_norm=True) == 3
+    for count in range(33, 2000):
+        size = even_chunk_size(count, 32, batch_norm=True)
+        assert 16 <= size <= 32 and (count % size or size) >= size / 2
 
 
 def test_defaults_for_faces_are_facenets(faces):
