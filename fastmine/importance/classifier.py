@@ -7,7 +7,7 @@ from ..backends.protocol import working_type
 from ..checks import check_indices, check_length, check_rows
 from ..ops.dispatch import available_backends, load, resolve
 from ..options import check_backend
-from .kernels import kernels
+from .kernels import kernels, readable
 
 
 def classifier_scores(logits: Tensor, targets: Tensor, *, backend: str | None = None) -> Tensor:
@@ -27,8 +27,8 @@ def classifier_scores(logits: Tensor, targets: Tensor, *, backend: str | None = 
     backend = resolve(backend, logits.device)
     if logits.shape[0] == 0:
         return logits.new_empty(0, dtype=working_type(logits))
-    targets = targets.long().contiguous()
-    scores = kernels(backend).classifier_scores(logits.detach().resolve_neg().contiguous(), targets)
+    targets = readable(targets.long()).contiguous()
+    scores = kernels(backend).classifier_scores(readable(logits.detach()).contiguous(), targets)
     if scores.is_cpu and scores.sum().isnan():
         _check_classes(targets, logits.shape[1])
     return scores

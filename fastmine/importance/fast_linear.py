@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backends import importance_native
+from .kernels import has_memory, readable
 
 _LEAST_SIDE = 16
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -39,8 +40,8 @@ def _is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _is_dense_float32(tensor: Tensor) -> bool:
-    dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
-    return dense and tensor.is_cpu and tensor.dtype is torch.float32
+    dense = tensor.layout is torch.strided and not tensor.is_nested
+    return dense and tensor.is_cpu and tensor.dtype is torch.float32 and has_memory(tensor)
 
 
 def _in_checkpoint() -> bool:
@@ -63,4 +64,4 @@ class _Linear(torch.autograd.Function):
         (weight,) = ctx.saved_tensors
         if torch.is_grad_enabled():  # the model itself is differentiating this layer
             return grad @ weight, None, None
-        return importance_native.linear(grad.resolve_neg(), weight.T, None), None, None
+        return importance_native.linear(readable(grad), weight.T, None), None, None

@@ -4,16 +4,19 @@ A tuple is the model's positional arguments, and a mapping is its keyword argume
 is its one argument.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 
+def parts_of(inputs: Any) -> Iterable[Any]:
+    return inputs.values() if isinstance(inputs, Mapping) else _positional(inputs)
+
+
 def count_rows(inputs: Any, name: str = "inputs") -> int:
-    parts = inputs.values() if isinstance(inputs, Mapping) else _positional(inputs)
     try:
-        counts = sorted({len(part) for part in parts})
+        counts = sorted({len(part) for part in parts_of(inputs)})
     except TypeError as error:
         raise TypeError(
             f"{name} must have a row per sample, or be a tuple or dict of such; {error}"

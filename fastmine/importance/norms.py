@@ -43,7 +43,7 @@ def per_sample_grad_norms(
     check_model(model)
     samples = count_rows(inputs)
     first = next(weight for weight in model.parameters() if weight.requires_grad)
-    taps = Taps(model, samples, native=resolve(backend, first.device) == "cpu")
+    taps = Taps(model, inputs, samples, native=resolve(backend, first.device) == "cpu")
     total = first.new_zeros(samples, dtype=working_type(first))
 
     def add(weight: Tensor, terms: list[Term]) -> None:
@@ -53,12 +53,14 @@ def per_sample_grad_norms(
         total.add_(squares.to(total.device))
 
     torch.clear_autocast_cache()  # it may hold weights that were cast without a graph
+    no_sync = getattr(model, "no_sync", contextlib.nullcontext)
     with running_statistics_kept(model), _uncompiled():
-        with taps, getattr(model, "no_sync", contextlib.nullcontext)():
+        with taps, no_sync():
             output = run_model(model, inputs)
         loss = check_loss(loss_fn(output))
         with torch.autocast(first.device.type, enabled=False):
             taps.backward(loss, add)
+        taps.check_sample_axes()
     return total.sqrt_()
 
 

@@ -22,20 +22,25 @@ class State(NamedTuple):
 class ChunkedForward:
     def __init__(self, model: nn.Module, inputs: Any, count: int, chunk_size: int) -> None:
         self._model, self._inputs = model, inputs
-        devices = {torch.device("cpu")} | {weight.device for weight in model.parameters()}
         self.chunks = torch.arange(count).split(chunk_size)
+        buffered = [module for module in model.modules() if module._buffers]
+        self._embed_chunks(buffered, narrow=True)
+        start, end = self.states[0], _random_state(_devices(model))
+        self._drew_random_numbers = any(not torch.equal(start.random[on], end[on]) for on in end)
+        if late := [module for module in _changed(start.buffers) if module not in self._stateful]:
+            with rewound(start):  # a buffer that looked constant moved in a later chunk
+                self._embed_chunks(self._stateful + late, narrow=False)
+
+    @torch.no_grad()
+    def _embed_chunks(self, stateful: list[nn.Module], narrow: bool) -> None:
+        self._stateful, devices, outputs = stateful, _devices(self._model), []
         self.states: list[State] = []
-        self._stateful = [module for module in model.modules() if module._buffers]
-        outputs = []
-        with torch.no_grad():
-            for rows in self.chunks:
-                self.states.append(State(_random_state(devices), _copies(self._stateful)))
-                outputs.append(self.embed(rows))
-                if len(outputs) == 1:  # constant buffers can be large, so stop copying them
-                    self._stateful = _changed(self.states[0].buffers)
+        for rows in self.chunks:
+            self.states.append(State(_random_state(devices), _copies(self._stateful)))
+            outputs.append(self.embed(rows))
+            if narrow and len(outputs) == 1:  # constant buffers can be large, so stop copying them
+                self._stateful = _changed(self.states[0].buffers)
         self.embeddings = torch.cat(outputs)
-        before, after = self.states[0].random, _random_state(devices)
-        self._drew_random_numbers = any(not torch.equal(before[on], after[on]) for on in before)
 
     def embed(self, rows: Tensor) -> Tensor:
         output = run_model(self._model, take_rows(self._inputs, rows))
@@ -91,6 +96,14 @@ def running_statistics_kept(model: nn.Module) -> contextlib.AbstractContextManag
     tracking = nn.modules.batchnorm._NormBase
     layers = [layer for layer in model.modules() if isinstance(layer, tracking) and layer.training]
     return rewound(State({}, _copies(layers)))
+
+
+def random_state_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    return rewound(State(_random_state(_devices(model)), {}))
+
+
+def _devices(model: nn.Module) -> set[torch.device]:
+    return {torch.device("cpu")} | {weight.device for weight in model.parameters()}
 
 
 def _random_state(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:

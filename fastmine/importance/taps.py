@@ -16,7 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..backends.protocol import working_type
 from .fast_linear import linear
+from .kernels import readable
 from .layers import RULES, TermMaker, UnsupportedCall
+from .sample_axis import following_the_samples, is_in_doubt
 from .terms import Term
 
 _UNKNOWN_USE = (
@@ -28,9 +30,10 @@ _UNKNOWN_USE = (
 class Taps(TorchFunctionMode):
     """While this is entered, the model's layers are tapped; `backward` then yields their terms."""
 
-    def __init__(self, model: nn.Module, samples: int, native: bool) -> None:
+    def __init__(self, model: nn.Module, inputs: Any, samples: int, native: bool) -> None:
         super().__init__()
-        self._model, self._samples, self._native = model, samples, native
+        self._model, self._inputs, self._samples, self._native = model, inputs, samples, native
+        self._doubted: dict[int, Tensor] = {}
         self._trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
         self._refusals: dict[int, str] = {}
         # Asking for this leaf's gradient runs every tap, and no parameter's gradient.
@@ -57,6 +60,8 @@ class Taps(TorchFunctionMode):
         tapped = [(weight, make) for weight, make in makers if id(weight) in self._trainable]
         if not tapped:
             return output
+        if is_in_doubt(func, inputs, self._inputs):
+            self._doubted.update({id(weight): weight for weight, _ in tapped})
         for weight, _ in tapped:
             del tensors[[id(tensor) for tensor in tensors].index(id(weight))]
         others = [get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad]
@@ -68,6 +73,24 @@ class Taps(TorchFunctionMode):
         self._terms: dict[int, list[Term]] = {}
         if self._awaited:
             torch.autograd.grad(loss, self._anchor, allow_unused=True)
+
+    def check_sample_axes(self) -> None:
+        """After `backward`: where shapes left a doubt, runs the model on two or three rows."""
+        doubted = [weight for key, weight in self._doubted.items() if key in self._awaited]
+        if not doubted:
+            return
+        reason = f"has a first axis of length {self._samples} that"
+        try:
+            following = following_the_samples(self._model, self._inputs, self._samples)
+        except Exception as error:
+            self.refuse(
+                doubted[0],
+                f"{reason} may not be the samples, and the model failed on a batch of another "
+                f"size ({error}); give it whatever has a row per sample through inputs",
+            )
+        for weight in doubted:
+            if id(weight) not in following:
+                self.refuse(weight, f"{reason} does not follow the number of samples")
 
     def receive(self, weight: Tensor, term: Term | None) -> None:
         terms = self._terms.setdefault(id(weight), [])
@@ -124,8 +147,8 @@ class _Call:
         if inputs._version != self.version:
             self.taps.refuse(self.tapped[0][0], "had its input changed in place after it ran")
         dtype = working_type(grad)
-        inputs = inputs.to(dtype).resolve_neg() if inputs.is_floating_point() else inputs
-        grad = grad.to(dtype).resolve_neg()
+        inputs = readable(inputs.to(dtype) if inputs.is_floating_point() else inputs)
+        grad = readable(grad.to(dtype))
         for weight, make in self.tapped:
             self.taps.receive(weight, make(inputs, grad) if grad.numel() * inputs.numel() else None)
 

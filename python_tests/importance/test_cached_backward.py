@@ -91,6 +91,30 @@ def test_rows_without_a_gradient_are_skipped_singly_or_by_whole_chunks(x, middle
     assert sizes == ([6, 6, 4] if middle == "plain" else [6, 6, 6, 4])
 
 
+class Peak(nn.Module):
+    """Divides by the largest value so far, so its buffer moves in some chunks only."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peak", torch.tensor(5.0))
+
+    def forward(self, x):
+        self.peak.copy_(self.peak.maximum(x.max()))
+        return x / self.peak.clone()
+
+
+@pytest.mark.parametrize("peak", [5.00000001, 9.0])
+def test_buffer_that_first_moves_in_a_later_chunk_is_replayed(x, peak):
+    model, x[20, 0] = nn.Sequential(Peak(), network("batch norm"), nn.Dropout()).double(), peak
+    twin = copy.deepcopy(model)
+    torch.manual_seed(1)
+    whole_loss(torch.cat([twin(chunk) for chunk in x.split(6)])).backward()
+    torch.manual_seed(1)
+    cached_backward(model, x, whole_loss, chunk_size=6)
+    torch.testing.assert_close(gradient(model), gradient(twin), rtol=1e-11, atol=1e-13)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
 def test_nothing_mined_leaves_zeros(x):
     model = network()
     cached_backward(model, x, lambda rows: triplet_loss(rows, torch.arange(40)), chunk_size=8)

@@ -148,6 +148,15 @@ CASES = {
         Wired(lambda m, x: [m.a(-x), m.b(x), m.a(x)][2], a=mlp(), b=nn.PReLU(), c=mlp()),
         floats(5),
     ),
+    "sequence as long as the batch": lambda: (mlp(nn.LayerNorm(6)), floats(N, 5)),
+    "image as wide as the batch": lambda: (nn.Conv2d(N, 2, 2), floats(N, N, N)),
+    "positions for each sample": lambda: (
+        Wired(lambda m, x: x + m.a(torch.arange(N).expand(len(x), N)), a=nn.Embedding(N, 2)),
+        floats(N, 2),
+    ),
+    "conv, circular": lambda: conv(4, 6, 3, 2, 2, 2, groups=2, padding_mode="circular"),
+    "conv, same and dilated": lambda: conv(2, 4, (2, 3), 1, "same", (3, 2), groups=2),
+    "embedding, padded from the end": lambda: (nn.Embedding(6, 4, padding_idx=-1), tokens(9)),
     "checkpointed": lambda: (
         Wired(lambda m, x: checkpoint(m.a, x, use_reentrant=False), a=mlp(nn.Tanh())),
         floats(5),
@@ -293,6 +302,63 @@ REFUSED = {
 def test_layer_that_cannot_be_handled_is_named(message):
     with pytest.raises(ValueError, match=message):
         per_sample_grad_norms(REFUSED[message](), torch.randn(N, 5), loss)
+
+
+@pytest.mark.parametrize("samples", [2, 3, 5])
+@pytest.mark.parametrize(
+    ("wiring", "layer"),
+    [
+        (lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), nn.Linear(4, 2)),
+        (lambda m, x: m.a(m.b(x).transpose(0, 1)), nn.LayerNorm(4)),
+        (lambda m, x: m.a(x.permute(1, 2, 0)), nn.Conv1d(4, 2, 1)),
+        (lambda m, x: m.a(x[..., 0].T.gt(0).long()), nn.Embedding(2, 4)),
+        (lambda m, x: x + m.a(torch.arange(x.shape[1])), nn.Embedding(5, 4)),
+        (lambda m, x: x + m.a(torch.eye(x.shape[1], 4)), nn.Linear(4, 4)),
+    ],
+)
+def test_first_axis_that_is_only_as_long_as_the_batch_is_named(wiring, layer, samples):
+    model = Wired(wiring, a=layer, b=nn.Linear(4, 4))
+    with pytest.raises(ValueError, match=r"layer 'a'.*does not follow the number of samples"):
+        per_sample_grad_norms(model, torch.randn(samples, samples, 4), loss)
+
+
+def test_axis_that_cannot_be_checked_is_named():
+    model = Wired(lambda m, x: m.a(x * torch.ones(N, 1, 1)), a=nn.Linear(5, 2))
+    with pytest.raises(ValueError, match=r"layer 'a'.*failed on a batch of another size"):
+        per_sample_grad_norms(model, torch.randn(N, N, 5), loss)
+
+
+def test_checking_an_axis_leaves_no_trace():
+    model, x = mlp(nn.Dropout(), nn.BatchNorm1d(N)), torch.randn(N, N, 5)
+    torch.manual_seed(0)
+    per_sample_grad_norms(model, x, loss)
+    next_number = torch.rand(())
+    assert model[2].running_mean.eq(0).all()
+    torch.manual_seed(0)
+    model(x)
+    assert torch.rand(()) == next_number
+
+
+def test_model_works_as_before_after_an_error():
+    model, x = mlp(nn.BatchNorm1d(6)), torch.randn(N, 5)
+    twin = copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        per_sample_grad_norms(nn.Sequential(model, nn.Linear(9, 2)), x, loss)
+    for network in (model, twin):
+        loss(network(x)).backward()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model[0].weight.grad, twin[0].weight.grad)
+
+
+@pytest.mark.parametrize("sliced", [False, True])
+def test_lazy_zeros_are_read_as_zeros(norms, sliced):
+    def signs(y):  # the gradient of sgn has no memory
+        return (torch.cat([y.detach(), y]) if sliced else y).sgn().sum()
+
+    model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False))
+    assert norms(model, torch.randn(16, 16), signs).eq(0).all()
+    zeros = torch._efficientzerotensor(17, 16)[int(sliced) :][:16]
+    assert norms(model, zeros).eq(0).all()
 
 
 def test_parameter_that_the_loss_itself_reads_is_named():

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fastmine
 from fastmine import classifier_scores, importance_scores
@@ -91,6 +92,23 @@ def test_target_that_is_no_class_is_refused_or_scores_nan(backend, target):
             backend(*arguments)
     else:
         assert backend(*arguments).isnan().tolist() == [False, True]
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_lazy_zeros_are_read_as_zeros(start):
+    logits = torch._efficientzerotensor(3, 2)[start:]
+    targets = torch._efficientzerotensor(3, dtype=torch.int64)[start:]
+    assert classifier_scores(logits, targets).tolist() == pytest.approx([0.5**0.5] * (3 - start))
+
+
+def test_tensor_with_no_memory_is_refused():
+    logits, targets = torch.randn(2, 3), torch.tensor([0, 1])
+    with pytest.raises(TypeError, match="no memory of its own"):
+        classifier_scores(TwoTensor(logits, logits), targets)
+    with pytest.raises(TypeError, match="no memory of its own"):
+        classifier_scores(logits, TwoTensor(targets, targets))
+    with pytest.raises(TypeError, match="no memory of its own"):
+        fastmine.per_sample_grad_norms(torch.nn.Linear(3, 2), TwoTensor(logits, logits), torch.sum)
 
 
 def test_classifier_arguments_are_checked():
