@@ -12,10 +12,12 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fastmine
+from fastmine.backends.protocol import Batch
 from python_tests.gpu.triton_cases import DEVICE
 
 pytest.importorskip("triton")
-from fastmine.backends.triton import launch
+from fastmine.backends.triton import launch, search
+from fastmine.backends.triton.space import Space
 from tools.gpu_compile.report import SHARED_LIMIT, Row
 
 ROOT = Path(__file__).parents[2]
@@ -61,6 +63,15 @@ def test_forward_and_backward_take_under_200_mb(monkeypatch, rows, options):
     peak = peak_bytes(lambda: loss(x, labels, backend="triton", **options or {}).backward())
     print(f"{peak / 1e6:.0f} MB")
     assert 16 * math.prod(x.shape) < peak < 200e6
+
+
+def test_a_gpu_before_ampere_gets_no_sieve(monkeypatch):
+    """Its 96 KB of shared memory would be refused at the launch."""
+    space = Space(Batch(torch.zeros(8, 4, device=DEVICE)))
+    monkeypatch.setattr(search, "SIEVE_FROM", {True: 0, False: 0})
+    for architecture, expected in ((75, False), (80, True)):
+        monkeypatch.setattr(search, "architecture", lambda found=architecture: found)
+        assert search._sieve_pays(space) is expected
 
 
 def run_without_interpreter(*arguments):

@@ -58,6 +58,21 @@ def test_rule_across_tiles_and_stripes(name):
     assert_same_loss(batch, RULES[name], "none", torch.randn(ROWS))
 
 
+@pytest.mark.parametrize("metric", ["squared", "euclidean", "dot"])
+def test_semihard_with_swap_measures_each_stripe_once(monkeypatch, metric):
+    batch, heights = grid_batch(ROWS, ROWS // 3)._replace(metric=metric), []
+    batch.labels[-1] = -1  # left out
+    batch.rows[1], batch.labels[1] = batch.rows[0], batch.labels[0]  # d(p, n) ties with d(a, n)
+
+    def counted(space, anchors, *outputs):
+        heights.append(len(anchors.norms))
+        matrix.fill_distances(space, anchors, *outputs)
+
+    monkeypatch.setattr(rules, "fill_distances", counted)
+    assert_same_loss(batch, TripletRule("semihard", 1.3, swap=True))
+    assert len(heights) > 1 and sum(heights) == ROWS
+
+
 @pytest.mark.parametrize("name", ["semihard", "window"])
 def test_listing_across_tiles_and_stripes(name):
     batch, shares = grid_batch(ROWS, ROWS // 4), []

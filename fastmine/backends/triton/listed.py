@@ -1,4 +1,4 @@
-"""The loss of triplets or pairs that are known by index: listed ones, and batch-hard's picks.
+"""The loss of triplets or pairs that are known by index: listed ones, and mined picks.
 
 Each is measured by direct differences, and its gradient is added to its rows atomically. When
 torch asks for determinism, each is written to a row of its own, and `index_add_` does the adding.
@@ -9,14 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..protocol import PairRule, Rule
+from ..protocol import PairRule, Rule, TripletRule
 from .costs import pair_cost, triplet_cost
 from .keys import NO_KEY
-from .launch import Block, Count, Real, block_indices, kernel
+from .launch import Block, Count, Real, any_of, block_indices, kernel
 from .ledger import LEFT_OUT, SUMS, Ledger, add_sum, add_sums, anchor_weight
 from .space import DOT, Side, direct_distances, in_metric, load_rows, pull_factors
 
 STAGED_BYTES = 2**23
+# How `charge_triplets` is told its triplets.
+_LIST, _KEYS, _MATRIX = (tl.constexpr(form) for form in range(3))
 
 
 def charge(ledger: Ledger, rule: Rule, listed: Tensor, picked: bool = False) -> None:
@@ -32,7 +34,7 @@ def charge(ledger: Ledger, rule: Rule, listed: Tensor, picked: bool = False) -> 
         if isinstance(rule, PairRule):
             charge_pairs[(charge_pairs.blocks(count),)](*shared, *items, *outputs[:3], *rule)
         else:
-            options = space.index_mask, rule.margin, int(rule.soft), rule.swap, picked
+            options = _options(ledger, rule, _KEYS if picked else _LIST)
             charge_triplets[(charge_triplets.blocks(count),)](*shared, *items, *outputs, *options)
 
     if not torch.are_deterministic_algorithms_enabled():
@@ -50,6 +52,20 @@ def charge(ledger: Ledger, rule: Rule, listed: Tensor, picked: bool = False) -> 
         for target, values, column in zip(targets, staged, (0, 0, 1, 2), strict=True):
             if target is not None and values is not None:
                 target.index_add_(0, rows[column], values)
+
+
+def charge_matrix(ledger: Ledger, rule: TripletRule, picks: Tensor, first_anchor: int) -> None:
+    """Adds the costs of (first_anchor + i, j, picks[i, j]) where that is not −1, in any order."""
+    space, count = ledger.space, picks.numel()
+    shared = space.anchors, space.refs, space.metric, ledger.anchor_weights
+    items = picks, space.ref_count, first_anchor, count, None
+    targets = ledger.sums, ledger.pulls, ledger.ref_pulls, ledger.ref_pulls
+    options = _options(ledger, rule, _MATRIX)
+    charge_triplets[(charge_triplets.blocks(count),)](*shared, *items, *targets, *options)
+
+
+def _options(ledger: Ledger, rule: TripletRule, form: tl.constexpr) -> tuple[object, ...]:
+    return ledger.space.index_mask, rule.margin, int(rule.soft), rule.swap, form.value
 
 
 @triton.jit
@@ -96,13 +112,19 @@ def charge_triplets(
     margin: Real,
     soft: Count,
     SWAP: tl.constexpr,
-    PICKED: tl.constexpr,
+    FORM: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
     items, live = block_indices(tl.program_id(0), count, ROWS)
     entries = listed + first + items
-    if PICKED:
+    if FORM == _MATRIX:
+        n = tl.load(listed + items).to(tl.int64)
+        mined = live & (n >= 0)
+        if not any_of(mined):
+            return
+        a, p, n = first + items // total, items % total, tl.maximum(n, 0)
+    elif FORM == _KEYS:
         a, p, n = first + items, tl.load(entries), tl.load(entries + total)
         mined = live & (p != NO_KEY) & (n != NO_KEY)
         p, n = tl.where(mined, p & index_mask, 0), tl.where(mined, n & index_mask, 0)
@@ -125,7 +147,7 @@ def charge_triplets(
     one = mined[:, None]
     distances = to_positive[:, None], to_negative[:, None]
     add_sums(sums, a_row, one, costs[:, None], active[:, None], one, one, one, *distances)
-    if PICKED:
+    if FORM == _KEYS:
         add_sum(sums, a_row, live[:, None], LEFT_OUT, ~one)
 
     if pulls is not None:

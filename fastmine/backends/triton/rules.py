@@ -10,10 +10,11 @@ from torch import Tensor
 from ..protocol import PairRule, Progress, Rule, TripletRule
 from .launch import Kernel, in_steps
 from .ledger import Ledger
+from .listed import charge_matrix
 from .matrix import add_pulls, fill_distances
 from .ranks import Scratch, pick_semihard, weigh_band
 from .space import Side, Space
-from .stripe import Stripe, weigh_pairs
+from .stripe import Stripe, note_left_out, weigh_pairs
 from .visits import charge_visited, list_visited
 
 # Entries in a stripe. Each takes 17 bytes, and up to 16 more for ranks and picks.
@@ -60,6 +61,9 @@ def charge(ledger: Ledger, rule: Rule, wait: bool = False) -> None:
             measured.run(weigh_pairs, *books, *rule)
         elif rule.mining == "band" and not (rule.soft or rule.swap):
             _rank(rule, measured, books)
+        elif _swaps_directly(space, rule):
+            _charge_picks(ledger, rule, measured)
+            continue  # it has added its own gradient
         else:
             _visit(ledger, rule, measured, books)
         _add_pulls(ledger, measured, ledger.pulls)
@@ -87,10 +91,27 @@ def _mining(
     """What tells a visiting kernel which triplets are mined."""
     picks = None
     if rule.mining == "semihard":
-        picks = torch.empty_like(measured.stripe.kinds, dtype=torch.int32)
+        picks = torch.full_like(measured.stripe.kinds, -1, dtype=torch.int32)
         scratch = _scratch(measured.stripe.weights)  # they are not yet in use
         measured.run(pick_semihard, scratch, picks, space.index_mask)
     return picks, rule.low, rule.high
+
+
+def _swaps_directly(space: Space, rule: TripletRule) -> bool:
+    """Whether to measure each d(p, n) alone, rather than pair every stripe with every other."""
+    return (
+        rule.mining == "semihard"
+        and rule.swap
+        and space.ref_count**2 > STRIPE_ENTRIES
+        and not torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def _charge_picks(ledger: Ledger, rule: TripletRule, measured: Measured) -> None:
+    picks = _mining(ledger.space, rule, measured)[0]
+    assert picks is not None
+    measured.run(note_left_out, ledger.sums[measured.rows])
+    charge_matrix(ledger, rule, picks[: len(measured.anchors.norms)], measured.rows.start)
 
 
 def _visit(

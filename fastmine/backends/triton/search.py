@@ -22,6 +22,8 @@ NEIGHBOUR_STEP = 4096  # anchors, at 12 KB of candidates each
 
 
 def _sieve_pays(space: Space) -> bool:
+    if architecture() < 80:  # Triton leaves their tensor cores idle, and the tiles would not fit
+        return False
     work = space.count * space.ref_count * space.refs.width
     return work >= SIEVE_FROM[architecture() in _FAST_FLOAT64]
 

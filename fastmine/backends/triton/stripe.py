@@ -61,6 +61,18 @@ def count_left_out(
     add_sum(sums, rows, live, LEFT_OUT, 1 - both[:, None])
 
 
+@kernel(ROWS=1, COLUMNS=512, num_warps=4)
+def note_left_out(
+    stripe: Stripe,
+    count: Count,
+    ref_count: Count,
+    sums: Block,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    count_left_out(stripe, sums, count, ref_count, ROWS, COLUMNS)
+
+
 @kernel(ROWS=1, COLUMNS=512, num_warps=8)
 def weigh_pairs(
     stripe: Stripe,

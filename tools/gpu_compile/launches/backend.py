@@ -8,7 +8,7 @@ import torch
 
 from fastmine.backends import triton as backend
 from fastmine.backends.protocol import Batch, PairRule, Pick, Rule, TripletRule
-from fastmine.backends.triton import search
+from fastmine.backends.triton import rules, search
 
 ROWS = 48
 HARD, SEMIHARD, BAND = (TripletRule(mining) for mining in ("hard", "semihard", "band"))
@@ -43,6 +43,10 @@ def launch() -> None:
     for rule in (HARD, PairRule()):
         _loss(multi_hot, rule)
         _loss(listed, rule)
+
+    for entries in (ROWS**2, 0):  # one stripe of references, and many
+        with mock.patch.object(rules, "STRIPE_ENTRIES", entries):
+            _loss(plain, SEMIHARD._replace(swap=True))
 
     # All that is optional at once, which takes the most registers.
     weights = torch.ones(ROWS)
