@@ -13,13 +13,16 @@ import torch.nn.functional as F
 import fastmine
 from bench import peers
 from bench.gpu.timing import capture
+from fastmine.backends.importance import Factor
 from fastmine.importance.classifier import classifier_scores
+from fastmine.importance.kernels import kernels
 from python_tests.cases import assert_near, hard_batch
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 KERNELS = [("cuda", "hard"), *(("triton", rule) for rule in peers.RULES)]
 KERNELS += [("cuda", "classifier"), ("triton", "classifier")]
+KERNELS += [("triton", "sieve"), ("triton", "swap"), ("triton", "norms")]
 
 pytestmark = pytest.mark.skipif(
     "cuda" not in fastmine.available_backends() and not GPU, reason="no GPU"
@@ -35,6 +38,16 @@ def installed(name):
         pytest.skip(f"{name} is not available")
 
 
+@pytest.fixture(autouse=True)
+def large_batch_paths(request, monkeypatch, installed):
+    """The rules "sieve" and "swap" take, at any size, the paths that large batches take."""
+    rule = request.node.callspec.params.get("rule")
+    if rule == "sieve":
+        monkeypatch.setattr("fastmine.backends.triton.search.SIEVE_FROM", {True: 0, False: 0})
+    if rule == "swap":
+        monkeypatch.setattr("fastmine.backends.triton.rules.STRIPE_ENTRIES", 9000)
+
+
 def batch(rows=600, device=DEVICE):
     rows = rows if GPU else 20
     x = 0.07 * torch.randn(rows, 128, device=device)
@@ -44,7 +57,13 @@ def batch(rows=600, device=DEVICE):
 def step(name, rule, x, labels):
     if rule == "classifier":
         return (classifier_scores(x, labels, backend=name),)
-    loss = peers.fastmine_loss(rule, name)(x, labels)
+    if rule == "norms":
+        sides = [Factor(x.detach().view(len(x), 1, 8, 16), 1)] * 2
+        return tuple(kernels(name).outer_product_norms(*sides, gram) for gram in (False, True))
+    if rule == "swap":
+        loss = fastmine.triplet_loss(x, labels, mining="semihard", swap=True, backend=name)
+    else:
+        loss = peers.fastmine_loss(rule.replace("sieve", "hard"), name)(x, labels)
     return loss.detach(), *torch.autograd.grad(loss, x)
 
 
@@ -107,7 +126,7 @@ def test_a_graph_replays_on_new_values(name, rule):
 
 @each_kernel
 def test_deterministic_when_torch_asks(name, rule):
-    x, labels = batch(1800)
+    x, labels = batch(300 if rule == "swap" else 1800)
     with setting(torch.use_deterministic_algorithms, True, False):
         first = step(name, rule, x, labels)
         for _ in range(10 if GPU else 1):
@@ -136,7 +155,8 @@ def test_on_a_device_that_is_not_the_current_one(name, rule):
 def test_a_new_batch_size_compiles_nothing(name, rule, monkeypatch):
     from triton import knobs
 
-    step(name, rule, *batch(600))
+    for rows in (600, 4000):  # batch-hard has other kernels for large batches
+        step(name, rule, *batch(rows))
     compiled = []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"]))
     for rows in (601, 640, 1024, 1800, 97, 5000):

@@ -79,8 +79,9 @@ class Plan:
         return self._step(name, [command], _CHECK_SECONDS)
 
     def _suite(self, backend: str) -> Step:
-        # These need no GPU, and the first two need libraries that a GPU machine may lack.
-        left_out = ("train", "compat", "gpu/test_cuda_sanitizers.py", "gpu/test_device.py")
+        # The first three need libraries that a GPU machine may lack; the last has its own step.
+        left_out = ["train", "compat", "importance/test_siamese_study.py"]
+        left_out += ["gpu/test_cuda_sanitizers.py", "gpu/test_device.py"]
         arguments = ["python_tests", *(f"--ignore=python_tests/{path}" for path in left_out)]
         # Triton's time goes into compiling, on the CPU.
         workers = max(1, len(os.sched_getaffinity(0)) // (2 if backend == "triton" else 8))

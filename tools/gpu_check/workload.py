@@ -1,11 +1,14 @@
 """A short run of a back end's kernels on ragged shapes, for compute-sanitizer to watch."""
 
 import argparse
+from unittest import mock
 
 import torch
 
 import fastmine
 from fastmine.importance.classifier import classifier_scores
+from fastmine.importance.norms import per_sample_grad_norms
+from fastmine.models import SmallCNN
 
 
 def require_both() -> None:
@@ -33,14 +36,30 @@ def exercise(backend: str, device: str) -> None:
     classifier_scores(*batch(9, 2100, torch.float32, 1), backend=backend)
 
     if backend == "triton":
-        x, labels = batches[0]
-        for mining in ("semihard", "window", "all"):
-            fastmine.triplet_loss(x, labels, mining=mining, backend=backend).backward()
-        fastmine.contrastive_loss(x, labels, backend=backend).backward()
-        fastmine.pairwise_distances(x, backend=backend).sum().backward()
-        fastmine.nearest_neighbors(x, k=5, backend=backend)
+        exercise_rules(*batches[0])
+        for x, labels in batches:
+            exercise_sieve(x, labels)
+        images = torch.randn(5 if device == "cuda" else 1, 1, 28, 28, device=device)
+        per_sample_grad_norms(SmallCNN().to(device), images, torch.sum, backend=backend)
     if device == "cuda":
         torch.cuda.synchronize()
+
+
+@mock.patch("fastmine.backends.triton.rules.STRIPE_ENTRIES", 1)  # many stripes, as if large
+def exercise_rules(x: torch.Tensor, labels: torch.Tensor) -> None:
+    for mining in ("semihard", "window"):
+        fastmine.mine_triplets(x, labels, mining=mining, backend="triton")
+        for swap in (False, True):
+            fastmine.triplet_loss(x, labels, mining=mining, swap=swap, backend="triton").backward()
+    fastmine.contrastive_loss(x, labels, backend="triton").backward()
+    fastmine.pairwise_distances(x, backend="triton").sum().backward()
+    fastmine.nearest_neighbors(x, k=5, backend="triton")
+
+
+@mock.patch("fastmine.backends.triton.search.SIEVE_FROM", {True: 0, False: 0})
+def exercise_sieve(x: torch.Tensor, labels: torch.Tensor) -> None:
+    fastmine.triplet_loss(x, labels, backend="triton").backward()
+    fastmine.nearest_neighbors(x, k=5, backend="triton")
 
 
 if __name__ == "__main__":
