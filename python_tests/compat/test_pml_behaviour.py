@@ -359,6 +359,39 @@ def test_a_compiled_step_matches_and_stays_fused():
     assert loss.last_path == (True, "every option has a kernel")
 
 
+@pytest.mark.parametrize("name", ["TripletMarginLoss", "MarginLoss"])
+def test_a_result_can_enter_and_leave_compiled_code(name):
+    loss, miner = getattr(losses, name)(), miners.BatchHardMiner()
+    compiled_loss, compiled_miner = (torch.compile(part, backend="eager") for part in (loss, miner))
+
+    def theirs(x):
+        return getattr(their_losses, name)()(x, LABELS, their_miners.BatchHardMiner()(x, LABELS))
+
+    assert_same(lambda x: compiled_loss(x, LABELS, miner(x, LABELS)), theirs, ROWS)
+    assert_same(lambda x: loss(x, LABELS, compiled_miner(x, LABELS)), theirs, ROWS)
+
+
+def test_a_compiled_step_is_compiled_once_and_lists_nothing(never_listed):
+    loss, miner = losses.TripletMarginLoss(), miners.TripletMarginMiner()
+    step = torch.compile(lambda x: loss(x * 2, LABELS, miner(x * 2, LABELS)), backend="eager")
+    step(ROWS)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert step(ROWS + 1) == loss((ROWS + 1) * 2, LABELS, miner((ROWS + 1) * 2, LABELS))
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_result_can_be_first_read_in_another_mode(inference):
+    def gradient(library):
+        mined = library.BatchHardMiner()(ROWS, LABELS)
+        if inference:
+            with torch.inference_mode():
+                tuple(mined)
+            return value_and_gradients(lambda x: x[mined[1]].sum(), ROWS)
+        return torch.func.grad(lambda x: x[mined[1]].sum())(ROWS)
+
+    torch.testing.assert_close(gradient(miners), gradient(their_miners))
+
+
 def test_bad_calls_raise_what_the_original_raises():
     loss = losses.TripletMarginLoss()
     with pytest.raises(ValueError, match="Number of embeddings must equal"):

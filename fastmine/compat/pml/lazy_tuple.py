@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import CompileContext
 from torch.utils._pytree import register_pytree_node
 
 from .selections import Selection
 
 
 def _plain(value: Any) -> Any:
-    return value.selection.columns() if isinstance(value, MinedIndices) else value
+    return value.selection.columns() if isinstance(value, MinedTuple) else value
 
 
 def _on_plain_tuple(name: str) -> Any:
@@ -31,14 +32,27 @@ class _Unread:
         return function(*map(_plain, args), **keywords)
 
 
-class MinedIndices(_Unread):
+# Distinct, or torch.compile would read the tuple at every step to see that they are still one.
+_SLOTS = tuple(_Unread() for _ in range(4))
+
+
+class MinedTuple(_Unread, tuple[Any, ...]):
     """(a, p, n) or (a1, p, a2, n). The fused losses take its rule, and never read it."""
 
-    def __init__(self, selection: Selection) -> None:
-        self.selection = selection
+    selection: Selection
 
-    def __len__(self) -> int:
-        return self.selection.width
+    def __new__(cls, selection: Any) -> Any:
+        if not isinstance(selection, Selection):  # type(x)(items), as in helpers that move tensors
+            return tuple(selection)
+        mined = tuple.__new__(cls, _SLOTS[: selection.width])
+        mined.selection = selection
+        return mined
+
+    @torch.compiler.disable
+    def __getitem__(self, key: Any) -> Any:
+        if CompileContext.try_get():  # torch.compile is writing guards, which will check the slots
+            return tuple.__getitem__(self, key)
+        return self.selection.columns()[key]
 
     def __radd__(self, other: tuple[Any, ...]) -> tuple[Any, ...]:
         return other + self.selection.columns()
@@ -47,7 +61,6 @@ class MinedIndices(_Unread):
         return tuple, (self.selection.columns(),)
 
     __iter__ = _on_plain_tuple("__iter__")
-    __getitem__ = _on_plain_tuple("__getitem__")
     __contains__ = _on_plain_tuple("__contains__")
     __add__ = _on_plain_tuple("__add__")
     __mul__ = __rmul__ = _on_plain_tuple("__mul__")
@@ -57,15 +70,6 @@ class MinedIndices(_Unread):
     __repr__ = _on_plain_tuple("__repr__")
     count = _on_plain_tuple("count")
     index = _on_plain_tuple("index")
-
-
-class MinedTuple(MinedIndices, tuple[Any, ...]):
-    """The same as a true tuple, for all but torch.compile, which rejects the unread slots."""
-
-    def __new__(cls, selection: Any) -> Any:
-        if not isinstance(selection, Selection):  # type(x)(items), as in helpers that move tensors
-            return tuple(selection)
-        return tuple.__new__(cls, (_Unread(),) * selection.width)
 
 
 register_pytree_node(MinedTuple, lambda mined: (list(mined), None), lambda items, _: tuple(items))

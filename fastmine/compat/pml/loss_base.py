@@ -14,7 +14,7 @@ from ...ops.loss import Objective, Outcome, fused_loss
 from ..paths import FUSED, Path, ReportsPath, Unfusable, has_hooks
 from . import records
 from .batches import batch_from_labels, geometry_of
-from .lazy_tuple import MinedIndices
+from .lazy_tuple import MinedTuple
 from .selections import EVERY_PAIR, Pairs, Selection
 
 _PLAIN_REDUCTIONS: dict[type, Reduction] = {
@@ -135,7 +135,7 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
         return loss
 
     def _obstacle(self, indices: Any, batch: Batch) -> str | None:
-        if not isinstance(indices, MinedIndices):
+        if not isinstance(indices, MinedTuple):
             return "they did not come straight from a fused miner"
         if not self._has_rule_for(indices.selection):
             return "this miner and this loss have no joint kernel"

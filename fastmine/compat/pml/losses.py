@@ -13,7 +13,7 @@ from ...ops.distances import distance_matrix
 from ..passthrough import pass_through
 from ..paths import plain_number
 from .batches import direction, index_columns, with_listed
-from .lazy_tuple import MinedIndices
+from .lazy_tuple import MinedTuple
 from .loss_base import FusedLoss, Term, keep_nan
 from .memory import CrossBatchMemory
 from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Selection, one_side
@@ -59,7 +59,7 @@ class TripletMarginLoss(FusedLoss, original.TripletMarginLoss):
 
     def _score_listed(self, batch: Batch, indices: Any, terms: list[Term]) -> Tensor:
         rule = self._rule(EVERY_TRIPLET)
-        columns = indices.selection.triplets() if isinstance(indices, MinedIndices) else None
+        columns = indices.selection.triplets() if isinstance(indices, MinedTuple) else None
         if columns is None:
             columns = tuple(index_columns(indices, batch.rows, batch.references))
         triplets = columns if len(columns) == 3 else _join_on_anchors(*columns)

@@ -13,7 +13,7 @@ from ..passthrough import pass_through
 from ..paths import FUSED, Path, ReportsPath, Unfusable, plain_number
 from . import records
 from .batches import batch_from_labels, direction, geometry_of
-from .lazy_tuple import MinedIndices, MinedTuple
+from .lazy_tuple import MinedTuple
 from .selections import Band, Pairs, Picks, Selection
 
 if TYPE_CHECKING:
@@ -85,8 +85,7 @@ class FusedMiner(ReportsPath, original.BaseMiner):
 
     @torch.compiler.disable
     def _forward_for_compiled_code(self, *arguments: Any) -> Any:
-        mined = super().forward(*arguments)
-        return MinedIndices(mined.selection) if isinstance(mined, MinedTuple) else mined
+        return super().forward(*arguments)
 
     def mine(
         self, embeddings: Tensor, labels: Tensor, ref_emb: Tensor, ref_labels: Tensor | None

@@ -60,7 +60,9 @@ class Selection(ABC):
     @torch.compiler.disable
     def columns(self) -> Columns:
         if self.expanded is None:
-            self.expanded = self._list()
+            # The modes that are on at the first reading must not leave their mark on the indices.
+            with torch.inference_mode(False), torch._C._DisableFuncTorch():
+                self.expanded = self._list()
         return self.expanded
 
     def triplets(self) -> Columns | None:
