@@ -44,6 +44,7 @@ def peak_bytes(function):
         (20_000, {"mining": "window"}),
         (20_000, {"mining": "all", "soft": True}),
         (20_000, {"mining": "semihard", "swap": True}),
+        (20_000, {"mining": "window", "swap": True}),
         (20_000, None),
     ],
     ids=str,
