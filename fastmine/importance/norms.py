@@ -13,6 +13,7 @@ from ..ops.dispatch import resolve
 from ..options import check_backend
 from .inputs import check_loss, check_model, count_rows, run_model
 from .kernels import kernels
+from .layout import in_fastest_layout
 from .replay import running_statistics_kept
 from .taps import Taps
 from .terms import Term, squared_norms
@@ -41,7 +42,7 @@ def per_sample_grad_norms(
             "backend='cuda' does not do per-sample norms; use backend='triton' or None"
         )
     check_model(model)
-    samples = count_rows(inputs)
+    samples, inputs = count_rows(inputs), in_fastest_layout(model, inputs)
     first = next(weight for weight in model.parameters() if weight.requires_grad)
     taps = Taps(model, inputs, samples, native=resolve(backend, first.device) == "cpu")
     total = first.new_zeros(samples, dtype=working_type(first))

@@ -91,11 +91,20 @@ def rewound(state: State) -> Iterator[None]:
         _install(present)
 
 
-def running_statistics_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def running_statistics_kept(model: nn.Module) -> Iterator[None]:
     """For a forward pass that only measures, and so should leave no trace."""
-    tracking = nn.modules.batchnorm._NormBase
-    layers = [layer for layer in model.modules() if isinstance(layer, tracking) and layer.training]
-    return rewound(State({}, _copies(layers)))
+    layers = [layer for layer in model.modules() if layer.training and layer._buffers]
+    originals = {layer: _buffers(layer) for layer in layers}
+    _install(State({}, _copies(layers)))
+    try:
+        yield
+    finally:
+        for layer, buffers in originals.items():
+            for name, buffer in buffers.items():
+                # A cache that grew is no statistic, and its layer may have noted the new size.
+                if getattr(layer._buffers.get(name), "shape", None) == buffer.shape:
+                    layer._buffers[name] = buffer
 
 
 def random_state_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:

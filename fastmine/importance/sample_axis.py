@@ -12,6 +12,11 @@ from .layers import RULES
 from .replay import random_state_kept
 
 _FEATURES_LAST = (F.linear, F.layer_norm, F.rms_norm)
+_REORDERING = {Tensor.__getitem__} | {
+    getattr(owner, name)
+    for owner in (torch, Tensor)
+    for name in ("flip", "roll", "index_select", "gather", "take_along_dim")
+}
 
 
 def is_in_doubt(func: Any, layer_input: Tensor, model_inputs: Any) -> bool:
@@ -23,6 +28,19 @@ def is_in_doubt(func: Any, layer_input: Tensor, model_inputs: Any) -> bool:
     # A table of positions, for one, is neither given nor made by an earlier layer.
     traced = layer_input.requires_grad or any(_base(layer_input) is part for part in given)
     return samples > 1 and (samples in others or not traced)
+
+
+def reorders(func: Any, args: tuple[Any, ...], kwargs: Any, output: Any, samples: int) -> bool:
+    """Whether this call permuted the samples, as sorting by length does."""
+    if func not in _REORDERING or not args or "out" in kwargs or output._base is not None:
+        return False
+    source = args[0]
+    if not source.shape[:1] == output.shape[:1] == (samples,) or output.numel() == 0:
+        return False
+    rows = torch.arange(samples, device=source.device)
+    numbered = rows.view(-1, *[1] * (source.dim() - 1)).expand(source.shape)
+    order = func(numbered, *args[1:], **kwargs).reshape(samples, -1)[:, 0]
+    return not torch.equal(order, rows) and torch.equal(order.sort().values, rows)
 
 
 def following_the_samples(model: nn.Module, inputs: Any, samples: int) -> set[int]:

@@ -18,7 +18,7 @@ from ..backends.protocol import working_type
 from .fast_linear import linear
 from .kernels import readable
 from .layers import RULES, TermMaker, UnsupportedCall
-from .sample_axis import following_the_samples, is_in_doubt
+from .sample_axis import following_the_samples, is_in_doubt, reorders
 from .terms import Term
 
 _UNKNOWN_USE = (
@@ -33,7 +33,8 @@ class Taps(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: Any, samples: int, native: bool) -> None:
         super().__init__()
         self._model, self._inputs, self._samples, self._native = model, inputs, samples, native
-        self._doubted: dict[int, Tensor] = {}
+        self._doubted: dict[int, Any] = {}
+        self._reordered = False
         self._trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
         self._refusals: dict[int, str] = {}
         # Asking for this leaf's gradient runs every tap, and no parameter's gradient.
@@ -44,6 +45,7 @@ class Taps(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         output = (linear if self._native and func is F.linear else func)(*args, **kwargs)
+        self._reordered |= reorders(func, args, kwargs, output, self._samples)
         if func not in RULES or not (output.requires_grad and output.is_floating_point()):
             return output
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
@@ -54,6 +56,8 @@ class Taps(TorchFunctionMode):
                     f"was given shape {tuple(inputs.shape)}, but its first axis must be "
                     f"the {self._samples} samples"
                 )
+            if self._reordered:
+                raise UnsupportedCall("runs after the model has put the samples in another order")
         except UnsupportedCall as refusal:
             self._refusals.update({id(tensor): str(refusal) for tensor in tensors})
             return output

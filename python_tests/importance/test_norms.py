@@ -154,6 +154,23 @@ CASES = {
         Wired(lambda m, x: x + m.a(torch.arange(N).expand(len(x), N)), a=nn.Embedding(N, 2)),
         floats(N, 2),
     ),
+    "stack run channels last": lambda: (
+        nn.Sequential(
+            *cnn(nn.BatchNorm2d(4).eval(), nn.ReLU(inplace=True), nn.MaxPool2d(2, 1))[0],
+            nn.Conv2d(3, 6, 3, padding=1, groups=3, padding_mode="circular"),
+            nn.AvgPool2d(2),
+            nn.Flatten(),
+        ),
+        floats(2, 8, 7),
+    ),
+    "stack with a view": lambda: (
+        nn.Sequential(nn.Conv2d(2, 4, 3), Wired(lambda _, x: x.view(len(x), -1)), nn.Flatten()),
+        floats(2, 6, 5),
+    ),
+    "indexing that keeps the order": lambda: (
+        Wired(lambda m, x: m.a(x.flip(1)[torch.arange(len(x)), -1].roll(1, 1)), a=mlp()),
+        floats(N, 5),
+    ),
     "conv, circular": lambda: conv(4, 6, 3, 2, 2, 2, groups=2, padding_mode="circular"),
     "conv, same and dilated": lambda: conv(2, 4, (2, 3), 1, "same", (3, 2), groups=2),
     "embedding, padded from the end": lambda: (nn.Embedding(6, 4, padding_idx=-1), tokens(9)),
@@ -249,6 +266,19 @@ def test_gradients_and_running_statistics_are_untouched():
     assert all(weight.grad is None for weight in trainable(model)[1:])
 
 
+def test_statistics_of_the_models_own_layers_are_untouched_but_a_cache_may_grow():
+    def wiring(m, x):
+        m.cache = torch.ones(9)
+        return F.batch_norm(m.a(x), m.mean, m.variance, training=True)
+
+    model = Wired(wiring, a=mlp())
+    for name in ("mean", "variance", "cache"):
+        model.register_buffer(name, torch.ones(4))
+    per_sample_grad_norms(model, torch.randn(N, 5), loss)
+    assert model.mean.tolist() == model.variance.tolist() == [1] * 4
+    assert len(model.cache) == 9
+
+
 def test_autocast_gives_float32_norms():
     model, x = cnn(nn.GroupNorm(2, 4))
     expected = per_sample_grad_norms(model, x.float(), loss)
@@ -290,6 +320,10 @@ REFUSED = {
         lambda m, x: m.a(torch.cat([x, x])), a=nn.Linear(5, 2)
     ),
     r"'a.weight'.*in place": lambda: Wired(overwrite_input, a=nn.Linear(5, 5)),
+    r"'a.*another order": lambda: Wired(lambda m, x: m.a(x.flip(0)).flip(0), a=nn.Linear(5, 2)),
+    r"'b.*another order": lambda: Wired(
+        lambda m, x: m.b(m.a(x)[torch.tensor([1, 0, 2])]), a=mlp(), b=nn.Linear(4, 2)
+    ),
     r"reentrant": lambda: Wired(
         lambda m, x: m.b(checkpoint(m.a, x.requires_grad_(), use_reentrant=True)),
         a=mlp(),
