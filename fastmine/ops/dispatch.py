@@ -28,8 +28,8 @@ def _absence(name: str) -> str | None:
     if name == "triton":
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed (pip install triton)"
-        if not (torch.cuda.is_available() or _triton_interprets()):
-            return "torch sees no GPU"
+        if not ((torch.cuda.is_available() and torch.version.cuda) or _triton_interprets()):
+            return "torch sees no NVIDIA GPU"
     if name == "cuda":
         return load("cuda").absence()
     return None
