@@ -14,7 +14,7 @@ def _kilobytes(field: str) -> int:
 def peak_megabytes(call: Callable[[], object]) -> float:
     """How far the process's resident memory rises during the call.
 
-    Off the main thread this needs MALLOC_ARENA_MAX=1: malloc_trim leaves other heaps' tops resident.
+    Off the main thread this needs MALLOC_ARENA_MAX=1, as malloc_trim spares other heaps' tops.
     """
     ctypes.CDLL(None).malloc_trim(0)  # freed memory would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark; see proc(5)

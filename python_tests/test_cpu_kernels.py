@@ -1,4 +1,4 @@
-"""The CPU kernels on batches of many tiles and blocks, where each fast path and fallback is taken."""
+"""The CPU kernels on batches of many tiles and blocks, which take each fast path and fallback."""
 
 import functools
 

@@ -6,8 +6,9 @@ from ..backends.importance import IGNORED_TARGET
 from ..backends.protocol import working_type
 from ..checks import check_indices, check_length, check_rows
 from ..ops.dispatch import available_backends, load, resolve
+from ..ops.memory import readable
 from ..options import check_backend
-from .kernels import kernels, readable
+from .kernels import kernels
 
 
 def classifier_scores(logits: Tensor, targets: Tensor, *, backend: str | None = None) -> Tensor:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backends import importance_native
-from .kernels import has_memory, readable
+from ..ops.memory import has_memory, readable
 
 _LEAST_SIDE = 16
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"

@@ -32,6 +32,8 @@ def is_in_doubt(func: Any, layer_input: Tensor, model_inputs: Any) -> bool:
 
 def reorders(func: Any, args: tuple[Any, ...], kwargs: Any, output: Any, samples: int) -> bool:
     """Whether this call permuted the samples, as sorting by length does."""
+    if func in (torch.cat, torch.concat, torch.concatenate) and args:
+        return _joins_out_of_order(args[0], output, samples)
     if func not in _REORDERING or not args or "out" in kwargs or output._base is not None:
         return False
     source = args[0]
@@ -41,6 +43,14 @@ def reorders(func: Any, args: tuple[Any, ...], kwargs: Any, output: Any, samples
     numbered = rows.view(-1, *[1] * (source.dim() - 1)).expand(source.shape)
     order = func(numbered, *args[1:], **kwargs).reshape(samples, -1)[:, 0]
     return not torch.equal(order, rows) and torch.equal(order.sort().values, rows)
+
+
+def _joins_out_of_order(parts: Any, output: Tensor, samples: int) -> bool:
+    """Whether the batch was put together from slices of one tensor, other than in their order."""
+    if output.shape[:1] != (samples,) or any(len(part) == samples for part in parts):
+        return False
+    offsets = [part.storage_offset() for part in parts]
+    return all(_base(part) is _base(parts[0]) for part in parts) and offsets != sorted(offsets)
 
 
 def following_the_samples(model: nn.Module, inputs: Any, samples: int) -> set[int]:

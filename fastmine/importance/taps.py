@@ -15,8 +15,8 @@ from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from ..backends.protocol import working_type
+from ..ops.memory import readable
 from .fast_linear import linear
-from .kernels import readable
 from .layers import RULES, TermMaker, UnsupportedCall
 from .sample_axis import following_the_samples, is_in_doubt, reorders
 from .terms import Term

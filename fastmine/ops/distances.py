@@ -8,7 +8,8 @@ from torch import Tensor
 from ..backends.protocol import Batch, working_type
 from .dispatch import choose, is_traced
 from .first_order import first_order_only
-from .prepare import plain, prepare
+from .memory import plain
+from .prepare import prepare
 
 
 def distance_matrix(batch: Batch, backend: str | None) -> Tensor:

@@ -21,7 +21,8 @@ from ..backends.protocol import (
 )
 from .dispatch import choose, is_traced
 from .first_order import first_order_only
-from .prepare import guard_indices, plain, prepare
+from .memory import plain
+from .prepare import guard_indices, prepare
 
 
 class Objective(NamedTuple):

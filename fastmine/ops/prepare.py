@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.protocol import Batch
+from .memory import plain
 
 
 def prepare(batch: Batch) -> Batch:
@@ -25,19 +26,6 @@ def prepare(batch: Batch) -> Batch:
         metric,
         normalize,
     )
-
-
-def plain(tensor: Tensor) -> Tensor:
-    """The tensor's values as one run of real memory, which is what kernels read."""
-    if tensor.is_neg() or (not tensor.data_ptr() and tensor.numel()):
-        # Lazy negations, autograd's lazy zeros and pending collectives are written out by a copy.
-        tensor = tensor.clone()
-        if not tensor.data_ptr() and tensor.numel():
-            raise TypeError(
-                f"a {type(tensor).__name__} of shape {tuple(tensor.shape)} has no memory of its "
-                "own; pass a plain tensor (from a DTensor, full_tensor() or to_local())"
-            )
-    return tensor.contiguous()
 
 
 def _label_words(labels: Tensor, name: str) -> Tensor:

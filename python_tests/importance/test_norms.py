@@ -324,6 +324,7 @@ REFUSED = {
     r"'b.*another order": lambda: Wired(
         lambda m, x: m.b(m.a(x)[torch.tensor([1, 0, 2])]), a=mlp(), b=nn.Linear(4, 2)
     ),
+    r"'c.*another order": lambda: Wired(lambda m, x: m.c(torch.cat([x[1:], x[:1]])), c=mlp()),
     r"reentrant": lambda: Wired(
         lambda m, x: m.b(checkpoint(m.a, x.requires_grad_(), use_reentrant=True)),
         a=mlp(),
