@@ -28,7 +28,7 @@ lint: setup
 
 bench: setup
 	mkdir -p build
-	$(IN_VENV) MALLOC_ARENA_MAX=1 pytest -q bench/test_operations.py --benchmark-quiet --benchmark-json build/bench.json
+	$(IN_VENV) MALLOC_ARENA_MAX=1 pytest -q bench/test_operations.py --benchmark-quiet --disable-warnings --benchmark-json build/bench.json
 	$(BIN)/python -m bench.report build/bench.json
 
 sanitize: setup
