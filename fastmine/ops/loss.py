@@ -195,6 +195,11 @@ def _operator_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, .
 
 
 def _operator_backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    # torch 2.10 refuses a compiled graph's second derivative only if the backward pass reads an
+    # input, and otherwise gives zero. This adds nothing, but reads one.
+    for side in ctx.saved_tensors[:2] if torch.__version__ < "2.13" else ():
+        if side is not None:
+            upstream = upstream + (side * (0 * upstream.sum())).sum()
     return *_gradients(ctx, upstream, _call_operator), *[None] * 13
 
 
