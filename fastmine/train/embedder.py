@@ -75,9 +75,12 @@ def _is_one_image(images: object) -> bool:
 
 def load_run(run: str | Path, device: str | torch.device = "cpu") -> Embedder:
     """A run's model at its last checkpoint, with its preprocessing, ready to embed."""
-    with torch.device("meta"):
-        model = Embedder(Recipe(**storage.load_facts(Path(run))["recipe"]))
-    model.to_empty(device=device).load_state_dict(storage.load_tensors(Path(run), "model"))
+    facts, weights = storage.load_facts(Path(run)), storage.load_tensors(Path(run), "model")
+    with storage.interpreting(Path(run)), torch.device("meta"):
+        model = Embedder(Recipe(**facts["recipe"]))
+        # The shapes are compared before any memory is taken for them.
+        model.load_state_dict({name: tensor.to("meta") for name, tensor in weights.items()})
+    model.to_empty(device=device).load_state_dict(weights)
     return model.eval()
 
 

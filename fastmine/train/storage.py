@@ -69,9 +69,19 @@ def _opened(run: Path) -> Iterator[Any]:
         raise ValueError(f"{path} is damaged or not a checkpoint: {error}") from error
 
 
+@contextmanager
+def interpreting(run: Path) -> Iterator[None]:
+    """Blames the checkpoint for whatever goes wrong in making sense of its metadata."""
+    try:
+        yield
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{run / CHECKPOINT} has damaged metadata: {error!r}") from error
+
+
 def load_facts(run: Path) -> dict[str, Any]:
-    with _opened(run) as file:
-        return json.loads(file.metadata()["fastmine"])
+    with _opened(run) as file, interpreting(run):
+        facts = json.loads(file.metadata()["fastmine"])
+        return {key: facts[key] for key in ("recipe", "data", "step")}
 
 
 def load_tensors(run: Path, group: str) -> dict[str, Tensor]:
