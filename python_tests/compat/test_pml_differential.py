@@ -146,7 +146,8 @@ def test_references_match(batch, references, loss, miner, distance, shared_label
     ours, theirs = both(loss, miner, distance)
     with comparable():
         steps = (step(*side, labels, ref_labels) for side in (ours, theirs))
-        assert_same(*steps, rows, refs + 0.1)
+        # The two may share a seed; a shift alone would put each row at the margin from its copy.
+        assert_same(*steps, rows, 1.1 * refs + 0.1)
     assert ours[0].last_path.fused
 
 
