@@ -48,7 +48,7 @@ class Stage:
             for name in ("exp_avg", "exp_avg_sq"):
                 saved[name] = torch.empty_like(weight).copy_(saved[name])
         self.optimizer.load_state_dict(state)
-        facts = storage.load_facts(folder)
+        facts = storage.load_facts(folder, required=("curve",))
         if self.sampler is not None:
             draws: dict[str, Any] = storage.load_tensors(folder, "sampler")
             self.sampler.load_state_dict(draws | {"tau": facts["tau"]})

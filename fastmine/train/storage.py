@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.json"
 LOCK = ".lock"
+RUN_FACTS = ("recipe", "data", "step")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -78,10 +79,10 @@ def interpreting(run: Path) -> Iterator[None]:
         raise ValueError(f"{run / CHECKPOINT} has damaged metadata: {error!r}") from error
 
 
-def load_facts(run: Path) -> dict[str, Any]:
+def load_facts(run: Path, required: tuple[str, ...] = RUN_FACTS) -> dict[str, Any]:
     with _opened(run) as file, interpreting(run):
         facts = json.loads(file.metadata()["fastmine"])
-        return {key: facts[key] for key in ("recipe", "data", "step")}
+        return facts | {key: facts[key] for key in required}
 
 
 def load_tensors(run: Path, group: str) -> dict[str, Tensor]:
