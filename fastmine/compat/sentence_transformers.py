@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,7 +30,7 @@ __all__ = [
 ]
 
 _DISTANCES = original.BatchHardTripletLossDistanceFunction
-_MINED, _LEFT_OUT = TOTALS.index("mined"), TOTALS.index("left_out")
+_MINED = TOTALS.index("mined")
 
 
 def _metric(distance: Any) -> Metric:
@@ -46,27 +47,27 @@ def _cost(rule: TripletRule, g: float) -> float:
     return math.log1p(math.exp(rule.margin - g)) if rule.soft else max(rule.margin - g, 0.0)
 
 
+@torch.compiler.disable  # or each batch's labels would be compiled in
 def _batch_hard(batch: Batch, margin: float, soft: bool = False) -> Tensor:
     """The mean over all rows, those without a positive or a negative included."""
     rule = TripletRule("hard", margin, soft)
-    loss, totals, _ = fused_loss(batch, Objective(rule))
-    left_out = int(totals.tolist()[_LEFT_OUT])
-    if not left_out:
-        return loss
     rows, labels = batch.rows, batch.labels
     assert labels is not None
-    _, classes, sizes = labels.unique(return_inverse=True, return_counts=True)
+    classes = labels.tolist()
+    sizes = Counter(classes)
     if len(sizes) == 1:  # the original then takes g = 0 for every row
-        return loss + _cost(rule, 0.0)
+        return fused_loss(batch, Objective(rule)).loss + _cost(rule, 0.0)
+    if 1 not in sizes.values():
+        return fused_loss(batch, Objective(rule)).loss
     # Among references that include it, a lone row is its own positive, at distance 0.
-    lone = (sizes[classes] == 1).nonzero()[:, 0]
-    alone = batch._replace(
-        rows=rows.index_select(0, lone), labels=labels[lone], refs=rows, ref_labels=labels
-    )
-    loss = torch.lerp(loss, fused_loss(alone, Objective(rule)).loss, left_out / len(rows))
+    own = [row if sizes[label] > 1 else -1 for row, label in enumerate(classes)]
+    own_rows = torch.tensor(own, device=rows.device)
+    both = Batch(rows, rows, labels, labels, own_rows, None, *batch[6:])
+    loss = fused_loss(both, Objective(rule)).loss
     if batch.metric == "dot":  # a zero row's cosine with itself is 0, which hides its g of 1
-        zero_rows = (~alone.rows.any(1)).sum(dtype=loss.dtype)
-        loss = loss + zero_rows * ((_cost(rule, 1.0) - _cost(rule, 0.0)) / len(rows))
+        lengths = torch.linalg.vector_norm(rows.detach(), 1, dim=1).tolist()
+        if zero_rows := sum(row < 0 and not size for row, size in zip(own, lengths, strict=True)):
+            loss = loss + zero_rows * (_cost(rule, 1.0) - _cost(rule, 0.0)) / len(own)
     return loss
 
 

@@ -24,7 +24,13 @@ STAND_INS = {
     losses: (their_losses, {"TripletMarginLoss", "ContrastiveLoss", "CrossBatchMemory"}),
     miners: (
         their_miners,
-        {"BatchHardMiner", "BatchEasyHardMiner", "TripletMarginMiner", "PairMarginMiner"},
+        {
+            "BatchHardMiner",
+            "BatchEasyHardMiner",
+            "TripletMarginMiner",
+            "PairMarginMiner",
+            "MultiSimilarityMiner",
+        },
     ),
 }
 ROWS, LABELS = random_batch(18, 4, 3)
@@ -123,6 +129,16 @@ def test_the_usual_step_and_its_counts_list_nothing(never_listed, loss, miner, c
         assert memory(ROWS, LABELS) > 0
 
 
+def test_the_default_triplet_loss_after_the_multi_similarity_miner_lists_nothing(never_listed):
+    ours, theirs = (
+        lambda x, loss=loss, miner=miner: loss.TripletMarginLoss()(
+            x, LABELS, miner.MultiSimilarityMiner()(x, LABELS)
+        )
+        for loss, miner in ((losses, miners), (their_losses, their_miners))
+    )
+    assert_same(ours, theirs, ROWS)
+
+
 @pytest.mark.parametrize(
     "use",
     [
@@ -180,8 +196,10 @@ def test_edits_to_a_result_are_used():
     torch.testing.assert_close(*values)
 
 
-@pytest.mark.parametrize("name", ["ArcFaceLoss", "NTXentLoss", "MarginLoss", "TripletMarginLoss"])
-@pytest.mark.parametrize("miner", ["BatchHardMiner", "PairMarginMiner"])
+@pytest.mark.parametrize(
+    "name", ["ArcFaceLoss", "NTXentLoss", "NPairsLoss", "MarginLoss", "TripletMarginLoss"]
+)
+@pytest.mark.parametrize("miner", ["BatchHardMiner", "PairMarginMiner", "MultiSimilarityMiner"])
 def test_the_original_losses_take_our_results(name, miner):
     loss = getattr(their_losses, name)(*((3, 4) if name == "ArcFaceLoss" else ()))
     ours, theirs = (getattr(library, miner)() for library in (miners, their_miners))

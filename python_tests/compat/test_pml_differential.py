@@ -12,7 +12,7 @@ from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
 from pytorch_metric_learning.utils import common_functions, loss_and_miner_utils
 
-from fastmine.compat.pml import losses, miners
+from fastmine.compat.pml import arrays, listing, losses, miners
 
 from .comparing import assert_same, batches, random_batch
 
@@ -34,7 +34,7 @@ FUSED_REDUCERS = st.sampled_from(
     [None, ("MeanReducer", {}), ("SumReducer", {}), ("ThresholdReducer", {"low": 0})]
 )
 OTHER_REDUCERS = st.sampled_from(
-    [("ThresholdReducer", {"high": 0.3}), ("ClassWeightedReducer", {"weights": torch.arange(9.0)})]
+    [("ThresholdReducer", {"high": 0}), ("ClassWeightedReducer", {"weights": torch.arange(9.0)})]
 )
 MARGINS = st.sampled_from([-0.15, 0, 0.05, 0.3, 0.9, 3])
 RANGES = st.sampled_from([None, None, (0.3, 1.4), (-0.5, 0.6), (1, 30)])
@@ -52,7 +52,7 @@ def named(name, **options):
 
 
 def triplet_losses(swap):
-    draws = st.sampled_from(["all", "all", "all", 3])
+    draws = st.sampled_from(["all", "all", "all", "all", 1, 3, None])
     options = {"margin": MARGINS, "smooth_loss": st.booleans(), "triplets_per_anchor": draws}
     return named("TripletMarginLoss", swap=st.booleans() if swap else st.just(False), **options)
 
@@ -72,7 +72,8 @@ KINDS = st.sampled_from(["all", "hard", "semihard", "easy"])
 MARGIN_MINERS = named("TripletMarginMiner", margin=MARGINS, type_of_triplets=KINDS) | named(
     "PairMarginMiner", pos_margin=MARGINS, neg_margin=MARGINS
 )
-MINERS = named("BatchHardMiner") | MARGIN_MINERS | easy_hard_miners()
+OVERLAP_MINERS = named("MultiSimilarityMiner", epsilon=st.sampled_from([-0.1, 0.02, 0.1, 0.7]))
+MINERS = named("BatchHardMiner") | MARGIN_MINERS | OVERLAP_MINERS | easy_hard_miners()
 
 
 def build(module, recipe, **parts):
@@ -112,6 +113,11 @@ def comparable():
             yield
         finally:
             assume(not dropped)
+
+
+def in_index_order(anchors, others):
+    order = (anchors * 10_000 + others).argsort()
+    return anchors[order], others[order]
 
 
 def recorded(module):
@@ -188,6 +194,8 @@ def test_miners_give_the_same_indices_and_statistics(batch, references, miner, d
         )
     found, expected = ours(*batch, *references), theirs(*batch, *references)
     assert recorded(ours) == pytest.approx(recorded(theirs), abs=1e-7, nan_ok=True)
+    if miner[0] == "MultiSimilarityMiner":
+        expected = *expected[:2], *in_index_order(*expected[2:])
     torch.testing.assert_close(tuple(found), expected)
     assert ours.last_path.fused
 
@@ -249,8 +257,83 @@ def test_a_regularizer_and_a_reducer_per_term_stay_fused(name):
     assert ours.last_path.fused
 
 
+@settings(max_examples=200)
+@given(
+    batches(),
+    any_loss(swap=True),
+    st.none() | MINERS,
+    FUSED_DISTANCES,
+    st.sampled_from([(None, 0.35), (0, 0.35), (-1, 0.35), (0.12, None), (0.12, 1.1), (-1, None)]),
+)
+def test_thresholds_match(batch, loss, miner, distance, bounds):
+    rows, labels = batch
+    reducer = "ThresholdReducer", dict(zip(("low", "high"), bounds, strict=True))
+    ours, theirs = both(loss, miner, distance, reducer)
+    with comparable():
+        assert_same(step(*ours, labels), step(*theirs, labels), rows)
+    assert getattr(ours[1], "num_triplets", 0) == getattr(theirs[1], "num_triplets", 0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "bounds"),
+    [
+        ("TripletMarginLoss", {"high": 0.3}),
+        ("TripletMarginLoss", {"low": 0.1, "high": 0.3}),
+        ("ContrastiveLoss", {"low": 0.1}),
+    ],
+)
+def test_usual_thresholds_are_fused(loss, bounds):
+    rows, labels = random_batch(30, 4, 4)
+    ours, theirs = both((loss, {}), None, ("LpDistance", {}), ("ThresholdReducer", bounds))
+    assert_same(step(*ours, labels), step(*theirs, labels), rows)
+    assert ours[0].last_path == (True, "every option has a kernel")
+
+
+@settings(max_examples=150)
+@given(batches(3), MARGINS, OVERLAP_MINERS, FUSED_DISTANCES, FUSED_REDUCERS, st.booleans())
+def test_triplets_after_the_multi_similarity_miner_match(
+    batch, margin, miner, distance, reducer, zero_row
+):
+    rows, labels = batch
+    if zero_row:  # which is nearer to a unit row than its cosine of 0 says
+        rows[0] = 0
+    loss = "TripletMarginLoss", {"margin": margin}
+    ours, theirs = both(loss, miner, distance, reducer, ("CosineSimilarity", {}))
+    found, expected = (step(*side, labels)(rows) for side in (ours, theirs))
+    if not (zero_row and margin == 0):  # the zero row's own triplets all tie
+        torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("on_host", [True, False], ids=["numpy", "torch"])
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize(
+    "miner",
+    [
+        ("PairMarginMiner", {}),
+        ("MultiSimilarityMiner", {}),
+        ("TripletMarginMiner", {}),
+        ("BatchEasyHardMiner", {"pos_strategy": "all", "neg_strategy": "hard"}),
+    ],
+)
+def test_lists_made_in_strips_match(monkeypatch, miner, in_memory, on_host):
+    monkeypatch.setattr(listing, "_STRIP_ENTRIES", 1)
+    monkeypatch.setattr(listing, "_STRIP_ROWS", 7)
+    if not on_host:  # the code that serves a GPU
+        monkeypatch.setattr(torch.Tensor, "numpy", lambda tensor: tensor)
+        assert isinstance(arrays.as_array(torch.ones(1)), torch.Tensor)
+    rows, labels = random_batch(23, 3, 4)
+
+    def run(loss_library, miner_library):
+        loss, mining = loss_library.NTXentLoss(), build(miner_library, miner)
+        if not in_memory:
+            return step(loss, mining, labels)
+        return lambda x: loss_library.CrossBatchMemory(loss, 3, 30, mining)(x, labels)
+
+    assert_same(run(losses, miners), run(their_losses, their_miners), rows)
+
+
 # In these an anchor's own copy never displaces another pick, so the original is right.
-MEMORY_MINERS = st.none() | named("BatchHardMiner") | MARGIN_MINERS
+MEMORY_MINERS = st.none() | named("BatchHardMiner") | MARGIN_MINERS | OVERLAP_MINERS
 
 
 @settings(max_examples=60)

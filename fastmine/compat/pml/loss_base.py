@@ -1,5 +1,6 @@
-"""What the fused losses share: the call's arguments, the reducers, and the way back."""
+"""What the fused losses share: the call's arguments, the choice of path, and the way back."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,53 +9,23 @@ from pytorch_metric_learning.losses import BaseMetricLossFunction
 from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 
-from ...backends.protocol import Batch, Reduction, Rule
+from ...backends.protocol import Batch
 from ...inputs import unlabelled_batch
-from ...ops.loss import Objective, Outcome, fused_loss
 from ..paths import FUSED, Path, ReportsPath, Unfusable, has_hooks
 from . import records
 from .batches import batch_from_labels, geometry_of
 from .lazy_tuple import MinedTuple
+from .listed import index_columns
 from .selections import EVERY_PAIR, Pairs, Selection
-
-_PLAIN_REDUCTIONS: dict[type, Reduction] = {
-    reducers.MeanReducer: "mean",
-    reducers.SumReducer: "sum",
-}
-_THRESHOLD_REDUCERS = (reducers.AvgNonZeroReducer, reducers.ThresholdReducer)
+from .terms import Term
 
 
-def _reduction(reducer: Any) -> Reduction:
-    kind = type(reducer)
-    if kind in _THRESHOLD_REDUCERS:
-        if reducer.low == 0 and reducer.high is None:
-            return "mean_active"
-        raise Unfusable(f"{kind.__name__}(low={reducer.low}, high={reducer.high}) has no kernel")
-    if kind not in _PLAIN_REDUCTIONS:
-        raise Unfusable(f"the reducer {kind.__name__} has no kernel")
-    return _PLAIN_REDUCTIONS[kind]
-
-
-def keep_nan(loss: Tensor, *sides: Tensor | None) -> Tensor:
+def _keep_nan(loss: Tensor, *sides: Tensor | None) -> Tensor:
     """NaN if any row is not finite. The reducers drop NaN terms, but not their NaN gradients."""
     for rows in sides:
         if rows is not None:
             loss = loss + (rows.detach() * 0).sum().to(loss.dtype)
     return loss
-
-
-class Term:
-    """One of a loss's named parts, with its reducer."""
-
-    def __init__(self, reducer: Any) -> None:
-        if isinstance(reducer, torch.nn.Module) and has_hooks(reducer):
-            raise Unfusable("the reducer has a forward hook")
-        self.reducer, self.reduction = reducer, _reduction(reducer)
-
-    def compute(self, batch: Batch, rule: Rule) -> Outcome:
-        outcome = fused_loss(batch, Objective(rule, self.reduction))
-        records.record_reduction(self.reducer, outcome.totals)
-        return outcome
 
 
 class FusedLoss(ReportsPath, BaseMetricLossFunction):
@@ -68,19 +39,21 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
     def _apply_rule(self, batch: Batch, selection: Selection, terms: list[Term]) -> Tensor:
         raise NotImplementedError
 
-    def _score_listed(self, batch: Batch, indices: Any, terms: list[Term]) -> Tensor:
+    def _score_listed(self, batch: Batch, columns: Sequence[Tensor], terms: list[Term]) -> Tensor:
         raise NotImplementedError
 
-    def _drawn_indices(self, labels: Tensor, ref_labels: Tensor | None) -> Any:
+    def _drawn_indices(self, labels: Tensor, ref_labels: Tensor | None, terms: list[Term]) -> Any:
         """What stands in for a missing `indices_tuple`; None for everything."""
         return None
 
+    def _simplified(self, selection: Selection, batch: Batch, terms: list[Term]) -> Selection:
+        """A selection that gives the same loss and has a rule, if one is known."""
+        return selection
+
     def _reducer_of(self, name: str) -> Any:
-        # Submodules are read from `_modules`, since nn.Module's own look-up is slow.
-        reducer = self._modules.get("reducer") or self.reducer
+        reducer = self.reducer
         if type(reducer) is reducers.MultipleReducers and not has_hooks(reducer):
-            named = reducer._modules["reducers"]._modules
-            return named.get(name) or reducer.default_reducer
+            return dict(reducer.reducers.items()).get(name) or reducer.default_reducer
         return reducer
 
     @torch.compiler.disable
@@ -97,11 +70,11 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
         except Unfusable as reason:
             self._took(Path(False, str(reason)))
         loss = super().forward(embeddings, labels, indices_tuple, ref_emb, ref_labels)
-        return keep_nan(loss, embeddings, ref_emb) if isinstance(loss, Tensor) else loss
+        return _keep_nan(loss, embeddings, ref_emb) if isinstance(loss, Tensor) else loss
 
     def _fused(self, rows: Tensor, labels: Any, indices: Any, refs: Any, ref_labels: Any) -> Tensor:
         self._require_fusable(*((rows,) if refs is None else (rows, refs)))
-        distance = self._modules.get("distance") or self.distance
+        distance = self.distance
         geometry = geometry_of(distance)
         terms = [Term(self._reducer_of(name)) for name in self._term_names]
         common_functions.check_shapes(rows, labels)
@@ -110,22 +83,17 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
             labels = common_functions.to_device(labels, rows)
         refs, ref_labels = common_functions.set_ref_emb(rows, labels, refs, ref_labels)
         if indices is None:
-            indices = self._drawn_indices(labels, ref_labels)
+            indices = self._drawn_indices(labels, ref_labels, terms)
 
-        obstacle: str | None = None
+        path = FUSED
         if indices is None:
             batch = batch_from_labels(rows, labels, refs, ref_labels, geometry)
             loss = self._apply_rule(batch, Pairs(batch, EVERY_PAIR), terms)
         else:
             others = None if refs is rows else refs
             batch = unlabelled_batch(("embeddings", "ref_emb"), rows, others, None, *geometry)
-            obstacle = self._obstacle(indices, batch)
-            if obstacle is None:
-                ruled = Batch(rows, others, *indices.selection.batch[2:])
-                loss = self._apply_rule(ruled, indices.selection, terms)
-            else:
-                loss = self._score_listed(batch, indices, terms)
-        self._took(FUSED if obstacle is None else Path(True, f"on listed indices: {obstacle}"))
+            loss, path = self._on_indices(batch, indices, terms)
+        self._took(path)
         records.record_norms(distance, rows, refs)
 
         penalties: dict[str, Any] = {}
@@ -134,9 +102,15 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
             loss = loss + self._reducer_of(name)({name: penalty}, rows, labels)
         return loss
 
-    def _obstacle(self, indices: Any, batch: Batch) -> str | None:
-        if not isinstance(indices, MinedTuple):
-            return "they did not come straight from a fused miner"
-        if not self._has_rule_for(indices.selection):
-            return "this miner and this loss have no joint kernel"
-        return indices.selection.obstacle(batch)
+    def _on_indices(self, batch: Batch, indices: Any, terms: list[Term]) -> tuple[Tensor, Path]:
+        obstacle: str | None = "they did not come straight from a fused miner"
+        columns: Sequence[Tensor] | None = None
+        if isinstance(indices, MinedTuple):
+            selection = self._simplified(indices.selection, batch, terms)
+            obstacle = "this miner and this loss have no joint kernel"
+            if self._has_rule_for(selection) and not (obstacle := selection.obstacle(batch)):
+                ruled = Batch(batch.rows, batch.refs, *selection.batch[2:])
+                return self._apply_rule(ruled, selection, terms), FUSED
+            columns = indices.selection.trusted_columns(batch)
+        loss = self._score_listed(batch, columns or index_columns(indices, batch), terms)
+        return loss, Path(True, f"on listed indices: {obstacle}")

@@ -1,5 +1,7 @@
 """pytorch-metric-learning's losses. Two and the memory are fused; the other names pass through."""
 
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,11 +14,13 @@ from ...backends.protocol import Batch, PairRule, TripletRule
 from ...ops.distances import distance_matrix
 from ..passthrough import pass_through
 from ..paths import plain_number
-from .batches import direction, index_columns, with_listed
-from .lazy_tuple import MinedTuple
-from .loss_base import FusedLoss, Term, keep_nan
+from .batches import direction
+from .draws import draw_triplets
+from .listed import join_on_anchors, with_listed, with_pairs
+from .loss_base import FusedLoss
 from .memory import CrossBatchMemory
-from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Selection, one_side
+from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Pairs, Selection, one_side
+from .terms import Term
 
 if TYPE_CHECKING:
 
@@ -25,17 +29,7 @@ if TYPE_CHECKING:
 
 __all__ = ["ContrastiveLoss", "CrossBatchMemory", "TripletMarginLoss"]
 
-_LONG_LIST = 2**15  # pairs
-
-
-def _join_on_anchors(a1: Tensor, p: Tensor, a2: Tensor, n: Tensor) -> tuple[Tensor, ...]:
-    """Every positive pair with every negative pair of its anchor, without comparing them all."""
-    a2, order = a2.sort(stable=True)
-    first = torch.searchsorted(a2, a1)
-    sizes = torch.searchsorted(a2, a1, right=True) - first
-    pair = torch.repeat_interleave(sizes)
-    position = torch.arange(len(pair), device=pair.device) + (first - sizes.cumsum(0) + sizes)[pair]
-    return a1[pair], p[pair], n[order][position]
+_LONG_LIST = 2**11  # pairs
 
 
 class TripletMarginLoss(FusedLoss, original.TripletMarginLoss):
@@ -54,22 +48,30 @@ class TripletMarginLoss(FusedLoss, original.TripletMarginLoss):
     def _apply_rule(self, batch: Batch, selection: Selection, terms: list[Term]) -> Tensor:
         assert selection.triplet_rule is not None
         outcome = terms[0].compute(batch, self._rule(selection.triplet_rule))
-        selection.tallies["num_triplets"] = outcome.totals
+        if terms[0].high == math.inf:
+            selection.tallies["num_triplets"] = outcome.totals
         return outcome.loss
 
-    def _score_listed(self, batch: Batch, indices: Any, terms: list[Term]) -> Tensor:
+    def _simplified(self, selection: Selection, batch: Batch, terms: list[Term]) -> Selection:
+        if selection.triplet_rule or self.swap or self.smooth_loss or not terms[0].ignores_zeros:
+            return selection
+        if not selection.holds_every_violation(batch, plain_number("margin", self.margin)):
+            return selection
+        return Pairs(selection.batch._replace(metric=batch.metric), EVERY_PAIR)
+
+    def _score_listed(self, batch: Batch, columns: Sequence[Tensor], terms: list[Term]) -> Tensor:
         rule = self._rule(EVERY_TRIPLET)
-        columns = indices.selection.triplets() if isinstance(indices, MinedTuple) else None
-        if columns is None:
-            columns = tuple(index_columns(indices, batch.rows, batch.references))
-        triplets = columns if len(columns) == 3 else _join_on_anchors(*columns)
+        triplets = columns if len(columns) == 3 else join_on_anchors(*columns)
         return terms[0].compute(with_listed(batch, *triplets), rule).loss
 
-    def _drawn_indices(self, labels: Tensor, ref_labels: Tensor | None) -> Any:
+    def _drawn_indices(self, labels: Tensor, ref_labels: Tensor | None, terms: list[Term]) -> Any:
         if self.triplets_per_anchor == "all":
             return None
-        plain_number("margin", self.margin)  # a way back to the original must not draw twice
-        return convert_to_triplets(None, labels, ref_labels, self.triplets_per_anchor)
+        # A way back to the original is taken now, or it would draw a second time.
+        plain_number("margin", self.margin)
+        if terms[0].is_bounded:
+            terms[0].refuse()
+        return draw_triplets(labels, ref_labels, self.triplets_per_anchor)
 
     def compute_loss(
         self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Any, ref_labels: Any
@@ -116,25 +118,26 @@ class ContrastiveLoss(FusedLoss, original.ContrastiveLoss):
         selection.tallies.update(num_pos_pairs=pull.totals, num_neg_pairs=push.totals)
         return pull.loss + push.loss
 
-    def _score_listed(self, batch: Batch, indices: Any, terms: list[Term]) -> Tensor:
+    def _score_listed(self, batch: Batch, columns: Sequence[Tensor], terms: list[Term]) -> Tensor:
         rules = self._rules(batch, EVERY_PAIR)
-        a1, p, a2, n = convert_to_pairs(index_columns(indices, batch.rows, batch.references), None)
-        entries = batch.rows.shape[0] * batch.references.shape[0]
-        if a1.shape[0] + a2.shape[0] >= max(_LONG_LIST, entries // 4):
-            return self._score_on_matrix(batch, (a1, p, a2, n), terms)
-        pull = terms[0].compute(with_listed(batch, a1, p, p.new_ones(()).expand_as(p)), rules[0])
-        push = terms[1].compute(with_listed(batch, a2, n, n.new_zeros(()).expand_as(n)), rules[1])
-        return pull.loss + push.loss
+        a1, p, a2, n = convert_to_pairs(columns, None)
+        width = batch.references.shape[0]
+        entries = batch.rows.shape[0] * width
+        is_long = a1.shape[0] + a2.shape[0] >= max(_LONG_LIST, entries // 4)
+        if not is_long or terms[0].is_bounded or terms[1].is_bounded:
+            pull = terms[0].compute(with_pairs(batch, a1, p, True), rules[0])
+            push = terms[1].compute(with_pairs(batch, a2, n, False), rules[1])
+            return pull.loss + push.loss
 
-    def _score_on_matrix(self, batch: Batch, pairs: Any, terms: list[Term]) -> Tensor:
-        """A list that outweighs the distance matrix is quicker to look up in it."""
-        matrix = distance_matrix(batch, None)
-        costs = self.loss_method(matrix if direction(batch) > 0 else -matrix, pairs)
-        pull, push = (
-            term.reducer({name: costs[name]}, batch.rows, None)
-            for name, term in zip(self._term_names, terms, strict=True)
+        # A list that outweighs the distance matrix is quicker to count into it.
+        def reduce(term: Term, excess: Tensor, anchors: Tensor, others: Tensor) -> Tensor:
+            repeats = torch.bincount(others.add(anchors, alpha=width), minlength=entries)
+            return term.reduce_repeated(excess, repeats, anchors.shape[0])
+
+        d = distance_matrix(batch, None).view(-1)
+        return reduce(terms[0], d - rules[0].positive_margin, a1, p) + reduce(
+            terms[1], rules[1].negative_margin - d, a2, n
         )
-        return keep_nan((pull + push).to(matrix.dtype), batch.rows, batch.refs)
 
     def compute_loss(
         self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Any, ref_labels: Any

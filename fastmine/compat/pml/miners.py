@@ -1,4 +1,4 @@
-"""pytorch-metric-learning's miners. Four are fused, and the other names pass through."""
+"""pytorch-metric-learning's miners. Five are fused, and the other names pass through."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -14,14 +14,20 @@ from ..paths import FUSED, Path, ReportsPath, Unfusable, plain_number
 from . import records
 from .batches import batch_from_labels, direction, geometry_of
 from .lazy_tuple import MinedTuple
-from .selections import Band, Pairs, Picks, Selection
+from .selections import Band, Overlap, Pairs, Picks, Selection
 
 if TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any: ...
 
 
-__all__ = ["BatchEasyHardMiner", "BatchHardMiner", "PairMarginMiner", "TripletMarginMiner"]
+__all__ = [
+    "BatchEasyHardMiner",
+    "BatchHardMiner",
+    "MultiSimilarityMiner",
+    "PairMarginMiner",
+    "TripletMarginMiner",
+]
 
 
 class _Count:
@@ -62,7 +68,7 @@ class FusedMiner(ReportsPath, original.BaseMiner):
     ) -> MinedTuple:
         """Mines on the kernels, without each anchor's row in `own_rows`, or raises `Unfusable`."""
         self._require_fusable(rows, refs)
-        distance = self._modules.get("distance") or self.distance
+        distance = self.distance
         batch = batch_from_labels(rows, labels, refs, ref_labels, geometry_of(distance), own_rows)
         assert batch.labels is not None
         kept = [batch.rows.detach().clone(), batch.refs, batch.labels.clone(), batch.ref_labels]
@@ -143,6 +149,20 @@ class PairMarginMiner(FusedMiner, original.PairMarginMiner):
         if self.collect_stats:
             records.record_pair_means(self, batch)
         return Pairs(batch, (beyond, within))
+
+
+class MultiSimilarityMiner(FusedMiner, original.MultiSimilarityMiner):
+    """The pairs within `epsilon` of their anchor's hardest pair of the other kind."""
+
+    def select(
+        self, rows: Tensor, labels: Tensor, refs: Tensor, ref_labels: Any, *rest: Any, **more: Any
+    ) -> MinedTuple:
+        if (refs is rows) != (ref_labels is None or ref_labels is labels):
+            raise Unfusable("the references share only their rows or only their labels")
+        return super().select(rows, labels, refs, ref_labels, *rest, **more)
+
+    def _select(self, batch: Batch) -> Selection:
+        return Overlap(batch, plain_number("epsilon", self.epsilon))
 
 
 class BatchEasyHardMiner(FusedMiner, original.BatchEasyHardMiner):

@@ -4,28 +4,20 @@ import math
 from typing import Any
 
 import torch
-from pytorch_metric_learning.reducers import ThresholdReducer
 from torch import Tensor
 
 from ...backends.protocol import Batch, PairRule
 from ...ops import search
 from ...ops.loss import Objective, evaluate
-from .batches import direction, with_listed
-from .selections import EVERY_TRIPLET, Picks, read_totals, totals_of
+from .batches import direction
+from .listed import with_pairs
+from .selections import EVERY_TRIPLET, Picks, totals_of
 
 
 def record_norms(distance: Any, rows: Tensor, refs: Tensor) -> None:
     if distance.collect_stats:
         rows, refs = rows.detach(), refs.detach()
         distance.set_default_stats(rows, refs, *map(distance.maybe_normalize, (rows, refs)))
-
-
-def record_reduction(reducer: Any, totals: Tensor) -> None:
-    if reducer.collect_stats:
-        counts = read_totals(totals)
-        reducer.losses_size = max(int(counts["mined"]), 1)  # no terms count as one zero
-        if isinstance(reducer, ThresholdReducer):
-            reducer.num_past_filter = reducer.num_above_low = int(counts["active"])
 
 
 def record_pair_means(miner: Any, batch: Batch) -> None:
@@ -61,8 +53,8 @@ def _distances_to(batch: Batch, chosen: Tensor) -> Tensor:
     """d(i, chosen[i]) wherever chosen[i] ≥ 0, as max(0, d) − max(0, −d): two pair costs."""
     anchors = (chosen >= 0).nonzero()[:, 0]
     objective = Objective(PairRule(0.0, 0.0, power=1, weight=1.0), "none")
-    costs = []
-    for positive in (1, 0):
-        listed = with_listed(batch, anchors, chosen[anchors], torch.full_like(anchors, positive))
-        costs.append(evaluate(listed, objective, grad=False).loss[anchors])
-    return costs[0] - costs[1]
+    above, below = (
+        evaluate(with_pairs(batch, anchors, chosen[anchors], positive), objective, grad=False).loss
+        for positive in (True, False)
+    )
+    return (above - below)[anchors]

@@ -1,33 +1,32 @@
 """What a miner chose, held as a rule on a batch until somebody needs the indices."""
 
+import functools
 import math
 import sys
 from abc import ABC, abstractmethod
 
 import torch
-from pytorch_metric_learning.utils.loss_and_miner_utils import get_all_pairs_indices
 from torch import Tensor
 
 from ...backends.protocol import TOTALS, Batch, PairRule, Pick, Rule, TripletRule
 from ...ops import search
-from ...ops.distances import distance_matrix
 from ...ops.loss import Objective, evaluate
-from .batches import original_matrix
+from .arrays import as_array, as_tensors, library_of
+from .listing import Columns, beyond_the_hardest, bounded_pairs, every_pair, few_triplets
 
-Columns = tuple[Tensor, ...]
 Limits = tuple[float, float]  # PairRule's positives_beyond and negatives_within
 EVERY_PAIR: Limits = (-math.inf, math.inf)
 EVERY_TRIPLET = TripletRule("band")
 
 # The miners' names for the lengths of their results, and the column that has each length.
-COUNTS = {"num_triplets": 0, "num_pos_pairs": 0, "num_neg_pairs": 2}
+_COUNTS = {"num_triplets": 0, "num_pos_pairs": 0, "num_neg_pairs": 2}
 
 
 def totals_of(batch: Batch, rule: Rule) -> dict[str, float]:
-    return read_totals(evaluate(batch, Objective(rule), grad=False).totals)
+    return _read_totals(evaluate(batch, Objective(rule), grad=False).totals)
 
 
-def read_totals(totals: Tensor) -> dict[str, float]:
+def _read_totals(totals: Tensor) -> dict[str, float]:
     return dict(zip(TOTALS, totals.tolist(), strict=True))
 
 
@@ -52,7 +51,7 @@ class Selection(ABC):
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.expanded: Columns | None = None
-        self.tallies: dict[str, Tensor] = {}  # totals that a loss left behind, by name in COUNTS
+        self.tallies: dict[str, Tensor] = {}  # totals that a loss left behind, by name in _COUNTS
 
     @abstractmethod
     def _list(self) -> Columns: ...
@@ -65,22 +64,28 @@ class Selection(ABC):
                 self.expanded = self._list()
         return self.expanded
 
-    def triplets(self) -> Columns | None:
-        """Unedited (a, p, n), if they come more cheaply than by checking and joining `columns`."""
-        return None
+    def trusted_columns(self, batch: Batch) -> Columns | None:
+        """The columns, if they need no checks: nobody has had them, and they fit these rows."""
+        kept = self.batch
+        sizes = [(b.rows.shape[0], b.references.shape[0], b.rows.device) for b in (kept, batch)]
+        return self.columns() if self.expanded is None and sizes[0] == sizes[1] else None
+
+    def holds_every_violation(self, batch: Batch, margin: float) -> bool:
+        """Whether the pairs are sure to make every triplet with g < margin in `batch`'s metric."""
+        return False
 
     @torch.compiler.disable
     def count(self, name: str) -> int:
-        """One of COUNTS, found without listing wherever a kernel can count."""
+        """One of _COUNTS, found without listing wherever a kernel can count."""
         if name in self.tallies:
-            return int(read_totals(self.tallies[name])["mined"])
+            return int(_read_totals(self.tallies[name])["mined"])
         if self.expanded is None and self.width == 3 and self.triplet_rule is not None:
             return int(totals_of(self.batch, self.triplet_rule)["mined"])
         if self.expanded is None and self.pair_limits is not None:
             beyond, within = one_side(self.pair_limits, name == "num_pos_pairs")
             rule = PairRule(positives_beyond=beyond, negatives_within=within)
             return int(totals_of(self.batch, rule)["mined"])
-        return len(self.columns()[COUNTS[name]])
+        return len(self.columns()[_COUNTS[name]])
 
     def obstacle(self, batch: Batch) -> str | None:
         """Why a loss on these rows cannot simply apply the rule itself."""
@@ -94,14 +99,6 @@ class Selection(ABC):
         return None
 
 
-def _every_pair(batch: Batch) -> Columns:
-    a1, p, a2, n = get_all_pairs_indices(batch.labels, batch.ref_labels)
-    if batch.self_indices is not None:  # an anchor's own row has its label, so it is a positive
-        others = p != batch.self_indices[a1]
-        a1, p = a1[others], p[others]
-    return a1, p, a2, n
-
-
 class Band(Selection):
     """The triplets with low < g ≤ high."""
 
@@ -110,13 +107,9 @@ class Band(Selection):
         self.triplet_rule = TripletRule("band", low=low, high=high)
 
     def _list(self) -> Columns:
-        rule, d = self.triplet_rule, original_matrix(self.batch)
+        batch, rule = self.batch, self.triplet_rule
         assert rule is not None
-        if d is None:
-            return tuple(search.triplets(self.batch, rule, sys.maxsize))
-        a, p, n = every = search.triplets(self.batch, EVERY_TRIPLET, sys.maxsize)
-        g = d[a, n] - d[a, p]
-        return tuple(every[:, (rule.low < g) & (g <= rule.high)])
+        return few_triplets(batch, rule) or search.triplets(batch, rule, sys.maxsize).unbind()
 
 
 class Pairs(Selection):
@@ -131,12 +124,41 @@ class Pairs(Selection):
             self.triplet_rule = EVERY_TRIPLET
 
     def _list(self) -> Columns:
-        a1, p, a2, n = _every_pair(self.batch)
-        if self.pair_limits is None or self.pair_limits == EVERY_PAIR:
-            return a1, p, a2, n
-        d = distance_matrix(self.batch, None)
-        far, near = d[a1, p] > self.pair_limits[0], d[a2, n] < self.pair_limits[1]
-        return a1[far], p[far], a2[near], n[near]
+        limits = self.pair_limits
+        if limits is None or limits == EVERY_PAIR:
+            return *every_pair(self.batch, True), *every_pair(self.batch, False)
+        return bounded_pairs(self.batch, lambda *_: limits)
+
+
+class Overlap(Selection):
+    """The pairs that come within `slack` of their anchor's hardest pair of the other kind."""
+
+    width = 4
+
+    def __init__(self, batch: Batch, slack: float) -> None:
+        super().__init__(batch)
+        self.slack = slack
+
+    def _list(self) -> Columns:
+        # NPairsLoss takes a label's first positive pair, so their order is the library's.
+        bounds = functools.partial(beyond_the_hardest, self.slack)
+        return bounded_pairs(self.batch, bounds, sort_positives=True)
+
+    def holds_every_violation(self, batch: Batch, margin: float) -> bool:
+        # Both pairs of a triplet with g < slack are mined, since each vouches for the other.
+        kept = self.batch
+        if self.expanded is not None or kept.normalize != batch.normalize:
+            return False
+        if kept.metric == batch.metric:
+            return margin <= self.slack
+        # Among unit rows, cosines differ by at most twice what Euclidean distances do.
+        return (
+            (kept.metric, batch.metric, batch.normalize) == ("dot", "euclidean", True)
+            and 0 < 2 * margin <= self.slack
+            and all(
+                side is None or torch.linalg.vector_norm(side, dim=1).all() for side in kept[:2]
+            )
+        )
 
 
 class Picks(Selection):
@@ -150,22 +172,20 @@ class Picks(Selection):
         elif picks == (None, None):
             self.triplet_rule, self.pair_limits = EVERY_TRIPLET, EVERY_PAIR
 
-    def triplets(self) -> Columns | None:
-        if self.expanded is not None or None in self.picks:
-            return None
-        columns = self.columns()
-        return columns[0], columns[1], columns[-1]
-
     def _list(self) -> Columns:
         positive, negative = self.picks
+        if not (positive or negative):
+            return Pairs(self.batch, EVERY_PAIR).columns()
         found = search.extremes(self.batch, positive or search.FARTHEST, negative or search.NEAREST)
+        p, n = as_array(found)
+        complete = (p if positive else n) >= 0
         if positive and negative:
-            anchors = (found.amin(0) >= 0).nonzero()[:, 0]
-            p, n = (found if len(anchors) == found.shape[1] else found[:, anchors]).unbind()
-            return (anchors, p, n) if self.width == 3 else (anchors, p, anchors, n)
-        columns = list(_every_pair(self.batch))
-        for side, pick in enumerate(self.picks):
-            if pick:
-                anchors = (found[side] >= 0).nonzero()[:, 0]
-                columns[2 * side : 2 * side + 2] = anchors, found[side, anchors]
-        return tuple(columns)
+            complete &= n >= 0
+        (a,) = library_of(p).where(complete)
+        a, p, n = as_tensors(a, p[a], n[a])
+        if self.width == 3:
+            return a, p, n
+        return (
+            *((a, p) if positive else every_pair(self.batch, True)),
+            *((a, n) if negative else every_pair(self.batch, False)),
+        )

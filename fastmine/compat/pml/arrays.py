@@ -1,0 +1,32 @@
+"""Index and mask work, written once for numpy and torch.
+
+On the CPU numpy does it in a fraction of torch's time, on the same memory.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any  # a numpy array for a CPU tensor, and otherwise the tensor
+
+
+def as_array(tensor: Tensor) -> Array:
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
+def as_tensors(*arrays: Array) -> tuple[Tensor, ...]:
+    return arrays if isinstance(arrays[0], Tensor) else tuple(map(torch.from_numpy, arrays))
+
+
+def library_of(array: Array) -> Any:
+    return torch if isinstance(array, Tensor) else np
+
+
+def true_entries(mask: Array) -> tuple[Array, Array]:
+    """Their rows and columns, in row order. numpy searches one axis far faster than two."""
+    (columns,) = library_of(mask).where(mask.reshape(-1))
+    rows = columns // max(mask.shape[1], 1)
+    columns -= rows * mask.shape[1]
+    return rows, columns

@@ -1,0 +1,60 @@
+"""Turns an `indices_tuple` into the lists that the kernels score."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.protocol import Batch
+from ..paths import Unfusable
+
+
+def index_columns(indices: Any, batch: Batch) -> list[Tensor]:
+    """A caller's (a, p, n) or (a1, p, a2, n), on the rows' device and counted from the start."""
+    rows, refs = batch.rows, batch.references
+    sides = (rows, refs, refs) if len(indices) == 3 else (rows, refs, rows, refs)
+    if len(indices) != len(sides) or not all(map(_is_index_column, indices)):
+        raise Unfusable("indices_tuple is not three or four 1-d tensors of integers")
+    lengths = [column.shape[0] for column in indices]
+    if lengths[0] != lengths[1] or lengths[-2] != lengths[-1]:
+        raise Unfusable("the tensors of indices_tuple differ in length")
+    columns = []
+    for column, length, side in zip(indices, lengths, sides, strict=True):
+        column, size = column.to(rows.device, torch.int64), side.shape[0]
+        if length:
+            low, high = map(int, column.aminmax())
+            if low < -size or high >= size:
+                culprit = high if high >= size else low
+                raise IndexError(f"indices_tuple holds {culprit}, but there are {size} rows")
+            if low < 0:
+                column = column % size
+        columns.append(column)
+    return columns
+
+
+def _is_index_column(column: Any) -> bool:
+    kinds = (torch.int64, torch.int32)
+    return isinstance(column, Tensor) and column.dim() == 1 and column.dtype in kinds
+
+
+def with_listed(batch: Batch, *columns: Tensor) -> Batch:
+    """The same rows, with three checked columns in place of labels."""
+    return Batch(batch.rows, batch.refs, None, None, None, torch.stack(columns), *batch[6:])
+
+
+def with_pairs(batch: Batch, anchors: Tensor, others: Tensor, positive: bool) -> Batch:
+    return with_listed(batch, anchors, others, torch.full_like(anchors, positive))
+
+
+def join_on_anchors(a1: Tensor, p: Tensor, a2: Tensor, n: Tensor) -> tuple[Tensor, ...]:
+    """Every positive pair with every negative pair of its anchor, without comparing them all."""
+    if not (a1.shape[0] and a2.shape[0]):
+        return (a1[:0],) * 3
+    if a1 is a2 and bool((a1[1:] > a1[:-1]).all()):  # one pair of each kind per anchor
+        return a1, p, n
+    a2, order = a2.sort(stable=True)
+    first = torch.searchsorted(a2, a1)
+    sizes = torch.searchsorted(a2, a1, right=True) - first
+    pair = torch.repeat_interleave(sizes)
+    position = torch.arange(len(pair), device=pair.device) + (first - sizes.cumsum(0) + sizes)[pair]
+    return a1[pair], p[pair], n[order][position]

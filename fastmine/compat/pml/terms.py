@@ -1,0 +1,94 @@
+"""Reads the library's reducers as the kernels' reductions."""
+
+import math
+from typing import Any, NoReturn
+
+from pytorch_metric_learning import reducers
+from torch import Tensor
+
+from ...backends.protocol import TOTALS, Batch, PairRule, Reduction, Rule
+from ...ops.loss import Objective, Outcome, fused_loss
+from ..paths import Unfusable, has_hooks, plain_number
+
+_MINED, _ACTIVE = TOTALS.index("mined"), TOTALS.index("active")
+_PLAIN: dict[type, Reduction] = {reducers.MeanReducer: "mean", reducers.SumReducer: "sum"}
+_THRESHOLDS = (reducers.AvgNonZeroReducer, reducers.ThresholdReducer)
+
+
+class Term:
+    """One of a loss's named parts. Its reducer takes only the costs between `low` and `high`."""
+
+    reduction: Reduction
+    low, high = 0.0, math.inf
+
+    def __init__(self, reducer: Any) -> None:
+        self.reducer, kind = reducer, type(reducer)
+        if kind in _PLAIN:
+            self.reduction = _PLAIN[kind]
+        elif kind in _THRESHOLDS:
+            low = -1.0 if reducer.low is None else plain_number("low", reducer.low)
+            self.reduction, self.low = ("mean", 0.0) if low < 0 else ("mean_active", low)
+            if reducer.high is not None:
+                self.high = plain_number("high", reducer.high)
+            if self.high <= self.low or (reducer.collect_stats and self.is_bounded):
+                self.refuse()
+        else:
+            raise Unfusable(f"the reducer {kind.__name__} has no kernel")
+        if has_hooks(reducer):
+            raise Unfusable("the reducer has a forward hook")
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.low > 0 or self.high < math.inf
+
+    @property
+    def ignores_zeros(self) -> bool:
+        """Whether more pairs or triplets that cost nothing would change nothing."""
+        return self.reduction != "mean" and not self.reducer.collect_stats
+
+    def refuse(self) -> NoReturn:
+        name, low, high = type(self.reducer).__name__, self.reducer.low, self.reducer.high
+        raise Unfusable(f"{name}(low={low}, high={high}) has no kernel for this step")
+
+    def compute(self, batch: Batch, rule: Rule) -> Outcome:
+        if self.is_bounded:
+            rule = self._bounded(batch, rule)
+        outcome = fused_loss(batch, Objective(rule, self.reduction))
+        if self.reducer.collect_stats:
+            totals = outcome.totals.tolist()
+            self._record(int(totals[_MINED]), int(totals[_ACTIVE]))
+        if self.low:
+            lowered_by = outcome.totals[_ACTIVE].sign().to(outcome.loss.dtype) * self.low
+            return outcome._replace(loss=outcome.loss + lowered_by)
+        return outcome
+
+    def _bounded(self, batch: Batch, rule: Rule) -> Rule:
+        """A margin less by `low` leaves the costs above it, less `low`. `high` cuts a band."""
+        if isinstance(rule, PairRule):
+            if self.high < math.inf:
+                self.refuse()
+            return rule._replace(
+                positive_margin=rule.positive_margin + self.low,
+                negative_margin=rule.negative_margin - self.low,
+            )
+        is_band = rule.mining == "band" and batch.listed is None and not rule.swap
+        if rule.soft or (self.high < math.inf and not is_band):
+            self.refuse()
+        return rule._replace(
+            margin=rule.margin - self.low, low=max(rule.low, rule.margin - self.high)
+        )
+
+    def reduce_repeated(self, excess: Tensor, repeats: Tensor, mined: int) -> Tensor:
+        """The hinges max(0, excess), each as often as `repeats` says. That is overwritten."""
+        assert not self.is_bounded
+        active = int(repeats.mul_(excess > 0).sum())
+        if self.reducer.collect_stats:
+            self._record(mined, active)
+        divisor = {"sum": 1, "mean": mined, "mean_active": active}[self.reduction]
+        return (excess * repeats.to(excess.dtype)).sum() / max(divisor, 1)
+
+    def _record(self, mined: int, active: int) -> None:
+        self.reducer.losses_size = max(mined, 1)  # no terms count as one zero
+        if isinstance(self.reducer, reducers.ThresholdReducer):
+            passed = mined if self.reduction == "mean" else active
+            self.reducer.num_past_filter = self.reducer.num_above_low = passed
