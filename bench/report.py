@@ -34,7 +34,7 @@ def _tables(results: dict) -> dict[str, Table]:
     return tables
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:#.2g}"
 
 
@@ -52,17 +52,17 @@ def _markdown(table: Table) -> str:
     lines = [header]
     for case, row in table.items():
         ours = row[OURS]
-        cells = [case, *(_figure(row[name].milliseconds) if name in row else "" for name in names)]
+        cells = [case, *(figure(row[name].milliseconds) if name in row else "" for name in names)]
         memory = [f"{ours.megabytes:,.0f}"]
         if has_peers:
             best = _fastest_peer(row)
             cells.append(f"**{best.milliseconds / ours.milliseconds:.1f}x**")
             memory.append(f"{best.megabytes:,.0f}")
         lines.append([*cells, f"{ours.milliseconds / row[MATMUL].milliseconds:.2f}", *memory])
-    return _rows(lines)
+    return rows(lines)
 
 
-def _rows(lines: list[list[str]]) -> str:
+def rows(lines: list[list[str]]) -> str:
     header, *body = lines
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *body))
@@ -75,9 +75,9 @@ def _limits(results: dict) -> str:
             arithmetic, count, rate = info["limit"]
             share = f"{count / rate / entry['stats']['median']:.0%}"
             lines.append(
-                [info["case"], arithmetic, _figure(rate / 1e9), _figure(1e3 * count / rate), share]
+                [info["case"], arithmetic, figure(rate / 1e9), figure(1e3 * count / rate), share]
             )
-    return _rows(lines)
+    return rows(lines)
 
 
 def _headline(tables: dict[str, Table]) -> str:
@@ -85,15 +85,15 @@ def _headline(tables: dict[str, Table]) -> str:
     for case, row in (tables["hard"] | tables["rules"]).items():
         if "1800×128" in case:
             times = row[OURS], _fastest_peer(row), row[MATMUL]
-            lines.append([case.split()[0], *(_figure(time.milliseconds) for time in times)])
-    return _rows(lines)
+            lines.append([case.split()[0], *(figure(time.milliseconds) for time in times)])
+    return rows(lines)
 
 
 def _fastest_peer(row: dict[str, Measure]) -> Measure:
     return min(measure for name, measure in row.items() if name not in (OURS, MATMUL))
 
 
-def _rewrite(path: Path, parts: dict[str, str]) -> None:
+def rewrite(path: Path, parts: dict[str, str]) -> None:
     page = path.read_text(encoding="utf-8")
     for name, text in parts.items():
         page = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\g<2>", page)
@@ -101,8 +101,8 @@ def _rewrite(path: Path, parts: dict[str, str]) -> None:
 
 
 def _plot(table: Table, path: Path) -> None:
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    axes = figure.subplots()
+    chart = Figure(figsize=(9, 3.8), layout="constrained")
+    axes = chart.subplots()
     names = list(next(iter(table.values())))
     colours = ["#0b5cad", "#9a9a9a", "#f2c078", "#e08a1e", "#8fbf8f", "#b58bc4"]
     for number, (name, colour) in enumerate(zip(names, colours, strict=True)):
@@ -114,7 +114,7 @@ def _plot(table: Table, path: Path) -> None:
     axes.set_title("Batch-hard triplet loss, forward and backward; lower is better")
     axes.legend(ncols=3, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=100)
+    chart.savefig(path, dpi=100)
 
 
 def main() -> None:
@@ -133,8 +133,8 @@ def main() -> None:
     print(*parts.values(), sep="\n\n")
     if arguments.print:
         return
-    _rewrite(PAGE, parts)
-    _rewrite(ROOT / "README.md", {"headline": f"{_headline(tables)}\n\n{parts['machine']}"})
+    rewrite(PAGE, parts)
+    rewrite(ROOT / "README.md", {"headline": f"{_headline(tables)}\n\n{parts['machine']}"})
     _plot(tables["hard"], PAGE.parent / "images" / "batch-hard.png")
 
 
