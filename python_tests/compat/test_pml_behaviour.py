@@ -255,12 +255,17 @@ def test_distributed_wrappers_match_on_two_ranks(two_ranks):
     two_ranks(_one_rank)
 
 
-def test_two_calls_of_a_memory_can_share_a_backward_pass():
-    def twice(library):
-        memory = library.CrossBatchMemory(library.ContrastiveLoss(), 4, 12)
-        return lambda x: memory(x[:9], LABELS[:9]) + memory(x[9:], LABELS[9:])
+@pytest.mark.parametrize("miner", [None, "MultiSimilarityMiner"])
+@pytest.mark.parametrize("size", [9, 200])
+def test_two_calls_of_a_memory_can_share_a_backward_pass(size, miner):
+    rows, labels = random_batch(2 * size, 4, 3)
 
-    assert_same(twice(losses), twice(their_losses), ROWS)
+    def twice(loss, mining):
+        mining = miner and getattr(mining, miner)()
+        memory = loss.CrossBatchMemory(loss.ContrastiveLoss(), 4, size + 3, mining)
+        return lambda x: memory(x[:size], labels[:size]) + memory(x[size:], labels[size:])
+
+    assert_same(twice(losses, miners), twice(their_losses, their_miners), rows)
 
 
 @pytest.mark.parametrize("miner", [None, "TripletMarginMiner", "MultiSimilarityMiner"])

@@ -46,6 +46,22 @@ def with_pairs(batch: Batch, anchors: Tensor, others: Tensor, positive: bool) ->
     return with_listed(batch, anchors, others, torch.full_like(anchors, positive))
 
 
+def matrix_is_quicker(batch: Batch, pairs: int) -> bool:
+    """Whether to score this many pairs on the distance matrix, rather than one by one."""
+    (count, width), refs = batch.rows.shape, batch.refs
+    # The matrix's backward pass makes the references' gradient even where nobody wants it.
+    if refs is not None and not refs.requires_grad and width > 4 * count:
+        return False
+    return 4 * pairs > count * batch.references.shape[0]
+
+
+def count_into(matrix: Tensor, anchors: Tensor, others: Tensor) -> Tensor:
+    """How often each entry of the matrix is listed, in the matrix's type."""
+    entries, counts = others.add(anchors, alpha=matrix.shape[1]), torch.zeros_like(matrix)
+    counts.view(-1).scatter_add_(0, entries, matrix.new_ones(1).expand_as(entries))
+    return counts
+
+
 def join_on_anchors(a1: Tensor, p: Tensor, a2: Tensor, n: Tensor) -> tuple[Tensor, ...]:
     """Every positive pair with every negative pair of its anchor, without comparing them all."""
     if not (a1.shape[0] and a2.shape[0]):

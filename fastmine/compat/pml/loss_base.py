@@ -53,7 +53,8 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
     def _reducer_of(self, name: str) -> Any:
         reducer = self.reducer
         if type(reducer) is reducers.MultipleReducers and not has_hooks(reducer):
-            return dict(reducer.reducers.items()).get(name) or reducer.default_reducer
+            named = reducer.reducers  # a ModuleDict, which has no `get`
+            return named[name] if name in named else reducer.default_reducer  # noqa: SIM401
         return reducer
 
     @torch.compiler.disable

@@ -16,7 +16,7 @@ from ..passthrough import pass_through
 from ..paths import plain_number
 from .batches import direction
 from .draws import draw_triplets
-from .listed import join_on_anchors, with_listed, with_pairs
+from .listed import count_into, join_on_anchors, matrix_is_quicker, with_listed, with_pairs
 from .loss_base import FusedLoss
 from .memory import CrossBatchMemory
 from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Pairs, Selection, one_side
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 
 
 __all__ = ["ContrastiveLoss", "CrossBatchMemory", "TripletMarginLoss"]
-
-_LONG_LIST = 2**11  # pairs
 
 
 class TripletMarginLoss(FusedLoss, original.TripletMarginLoss):
@@ -121,23 +119,30 @@ class ContrastiveLoss(FusedLoss, original.ContrastiveLoss):
     def _score_listed(self, batch: Batch, columns: Sequence[Tensor], terms: list[Term]) -> Tensor:
         rules = self._rules(batch, EVERY_PAIR)
         a1, p, a2, n = convert_to_pairs(columns, None)
-        width = batch.references.shape[0]
-        entries = batch.rows.shape[0] * width
-        is_long = a1.shape[0] + a2.shape[0] >= max(_LONG_LIST, entries // 4)
-        if not is_long or terms[0].is_bounded or terms[1].is_bounded:
+        is_bounded = terms[0].is_bounded or terms[1].is_bounded
+        if is_bounded or not matrix_is_quicker(batch, a1.shape[0] + a2.shape[0]):
             pull = terms[0].compute(with_pairs(batch, a1, p, True), rules[0])
             push = terms[1].compute(with_pairs(batch, a2, n, False), rules[1])
             return pull.loss + push.loss
+        return self._score_on_matrix(batch, (a1, p, a2, n), rules[0], terms)
 
-        # A list that outweighs the distance matrix is quicker to count into it.
-        def reduce(term: Term, excess: Tensor, anchors: Tensor, others: Tensor) -> Tensor:
-            repeats = torch.bincount(others.add(anchors, alpha=width), minlength=entries)
-            return term.reduce_repeated(excess, repeats, anchors.shape[0])
-
-        d = distance_matrix(batch, None).view(-1)
-        return reduce(terms[0], d - rules[0].positive_margin, a1, p) + reduce(
-            terms[1], rules[1].negative_margin - d, a2, n
+    def _score_on_matrix(
+        self, batch: Batch, pairs: Sequence[Tensor], rule: PairRule, terms: list[Term]
+    ) -> Tensor:
+        if batch.refs is not None and not batch.refs.requires_grad:
+            # The backward pass reads them, and by then a memory may have taken its next batch.
+            batch = batch._replace(refs=batch.refs.clone())
+        matrix = distance_matrix(batch, None)
+        d, (a1, p, a2, n) = matrix.detach(), pairs
+        pull_cost, pulls = terms[0].reduce_hinges(
+            d - rule.positive_margin, count_into(d, a1, p), a1.shape[0]
         )
+        push_cost, pushes = terms[1].reduce_hinges(
+            rule.negative_margin - d, count_into(d, a2, n), a2.shape[0]
+        )
+        # This carries the gradient. It adds 0, or NaN if any distance is not finite.
+        linear = torch.dot(matrix.view(-1), pulls.sub_(pushes).view(-1))
+        return linear - linear.detach() + (pull_cost + push_cost)
 
     def compute_loss(
         self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Any, ref_labels: Any

@@ -78,14 +78,15 @@ class Term:
             margin=rule.margin - self.low, low=max(rule.low, rule.margin - self.high)
         )
 
-    def reduce_repeated(self, excess: Tensor, repeats: Tensor, mined: int) -> Tensor:
-        """The hinges max(0, excess), each as often as `repeats` says. That is overwritten."""
+    def reduce_hinges(self, excess: Tensor, repeats: Tensor, mined: int) -> tuple[Tensor, Tensor]:
+        """The reduction of each max(0, excess) taken `repeats` times, and its slopes, in place."""
         assert not self.is_bounded
-        active = int(repeats.mul_(excess > 0).sum())
+        slopes = repeats.mul_(excess.relu_().sign())
+        active = int(slopes.sum())
         if self.reducer.collect_stats:
             self._record(mined, active)
-        divisor = {"sum": 1, "mean": mined, "mean_active": active}[self.reduction]
-        return (excess * repeats.to(excess.dtype)).sum() / max(divisor, 1)
+        slopes /= max({"sum": 1, "mean": mined, "mean_active": active}[self.reduction], 1)
+        return excess.mul_(slopes).sum(), slopes
 
     def _record(self, mined: int, active: int) -> None:
         self.reducer.losses_size = max(mined, 1)  # no terms count as one zero
