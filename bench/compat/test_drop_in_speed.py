@@ -1,111 +1,89 @@
-"""The same training step through each library and through its stand-in: forward and backward.
+"""Times each stand-in beside its library, and alone on large batches.
 
-    pytest bench/compat --benchmark-columns=median --benchmark-group-by=param:case,param:size
+    MALLOC_ARENA_MAX=1 pytest -q bench/compat
 
-Both run with their default options. `-k "not all_triplets"` skips the cases that take 8 GB.
+A whole run takes 8 GB, and rewrites the tables of docs/migration.md. A part (-k, -s) prints them.
 """
 
-import itertools
-import time
-from types import SimpleNamespace
+import statistics
+import timeit
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import pytorch_metric_learning.losses
-import pytorch_metric_learning.miners
-import sentence_transformers.sentence_transformer.losses
 import torch
 
-from fastmine.compat import pml
-from fastmine.compat import sentence_transformers as fused_sentence_losses
+from bench.compat.steps import (
+    AT_LARGEST,
+    INPUTS,
+    LARGEST,
+    LIBRARY,
+    STAND_IN,
+    STEPS,
+    TENFOLD,
+    USUAL,
+)
+from bench.memory import peak_megabytes
+from bench.report import ROOT, figure, rewrite, rows
 
-LIBRARIES = {
-    "fastmine": SimpleNamespace(losses=pml.losses, miners=pml.miners, text=fused_sentence_losses),
-    "original": SimpleNamespace(
-        losses=pytorch_metric_learning.losses,
-        miners=pytorch_metric_learning.miners,
-        text=sentence_transformers.sentence_transformer.losses,
-    ),
-}
-WIDTH, SLOTS = 128, 16_384
-PER_LABEL = {64: 4, 1800: 40}
-SECONDS = 0.5  # for each measurement, unless a single call takes longer
+SECONDS = 0.05  # for each measurement, unless three calls take longer
+ONCE = 0.3  # a call of this many seconds is timed once
 
-
-def metric_learning(loss, miner=None):
-    def build(library):
-        criterion = getattr(library.losses, loss)()
-        if miner is None:
-            return criterion
-        mining = getattr(library.miners, miner)()
-        return lambda rows, labels: criterion(rows, labels, mining(rows, labels))
-
-    return build
+# At the usual size a join would take the library 200 GB.
+RACES = [(s, i) for s in STEPS for i in INPUTS if not (STEPS[s].joins and i == USUAL)]
+GROWTH = [(s, i) for s in STEPS for i in (USUAL, TENFOLD) if STEPS[s].is_linear]
+GROWTH += [(s, LARGEST) for s in AT_LARGEST]
 
 
-def memory(loss, miner=None):
-    def build(library):
-        mining = miner and getattr(library.miners, miner)()
-        full = library.losses.CrossBatchMemory(
-            getattr(library.losses, loss)(), WIDTH, SLOTS, mining
-        )
-        # Earlier batches held other identities too: 1,000 in all.
-        full.add_to_memory(torch.randn(SLOTS, WIDTH), torch.randint(1000, (SLOTS,)), SLOTS)
-        return full
-
-    return build
+def _prepared(step, source, library):
+    torch.set_num_threads(source.threads)
+    return STEPS[step].build(library, *source.make())
 
 
-def text(loss):
-    def build(library):
-        criterion = getattr(library.text, loss)(None)
-        return lambda rows, labels: criterion.compute_loss_from_embeddings([rows], labels)
-
-    return build
-
-
-CASES = {
-    "batch_hard_miner": metric_learning("TripletMarginLoss", "BatchHardMiner"),
-    "all_triplets": metric_learning("TripletMarginLoss"),
-    "all_triplets_margin_miner": metric_learning("TripletMarginLoss", "TripletMarginMiner"),
-    "easy_hard_miner": metric_learning("TripletMarginLoss", "BatchEasyHardMiner"),
-    "contrastive": metric_learning("ContrastiveLoss"),
-    "contrastive_pair_miner": metric_learning("ContrastiveLoss", "PairMarginMiner"),
-    "contrastive_other_miner": metric_learning("ContrastiveLoss", "MultiSimilarityMiner"),
-    "memory_contrastive": memory("ContrastiveLoss"),
-    "memory_batch_hard": memory("TripletMarginLoss", "BatchHardMiner"),
-    "text_hard": text("BatchHardTripletLoss"),
-    "text_soft": text("BatchHardSoftMarginTripletLoss"),
-    "text_semihard": text("BatchSemiHardTripletLoss"),
-    "text_all": text("BatchAllTripletLoss"),
-}
+def _median_seconds(call, first):
+    """`first` is the time of a first call, which is the warm-up unless it is long."""
+    if first > ONCE:
+        return first
+    times = []
+    while len(times) < 3 or sum(times) < SECONDS:
+        times.append(timeit.timeit(call, number=1))
+    return statistics.median(times)
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
-@pytest.mark.parametrize("size", PER_LABEL)
-@pytest.mark.parametrize("case", CASES)
-def test_step(benchmark, case, size, library):
-    torch.manual_seed(0)
-    loss = CASES[case](LIBRARIES[library])
-    # Enough different batches that a memory never holds two copies of one row.
-    count = SLOTS // size + 1 if case.startswith("memory") else 1
-    identities = torch.arange(size) // PER_LABEL[size]
-    batches = itertools.cycle(
-        [
-            (torch.randn(size, WIDTH, requires_grad=True), torch.randperm(1000)[identities])
-            for _ in range(count)
-        ]
-    )
+def _table(cells, columns):
+    steps = dict.fromkeys(step for step, _ in cells)
+    body = [[step, *(cells.get((step, column), "") for column in columns)] for step in steps]
+    return rows([["Step", *(column.name for column in columns)], *body])
 
-    def step():
-        rows, labels = next(batches)
-        rows.grad = None
-        loss(rows, labels).backward()
 
-    def timed():
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
+@pytest.fixture(scope="module")
+def cells():
+    ratios, growth = {}, {}
+    yield {"ratios": ratios, "growth": growth}
+    parts = {"ratios": _table(ratios, INPUTS), "growth": _table(growth, [USUAL, TENFOLD, LARGEST])}
+    if len(ratios) + len(growth) == len(RACES) + len(GROWTH):
+        rewrite(ROOT / "docs" / "migration.md", parts)
+    else:
+        print("", *parts.values(), sep="\n\n")
 
-    warm = timed()
-    rounds = 1 if warm > 2 else max(3, int(SECONDS / timed()))
-    benchmark.pedantic(step, rounds=rounds)
+
+def _id(value):
+    return getattr(value, "name", value).replace("×", "x").replace(",", "")
+
+
+@pytest.mark.parametrize(("step", "source"), RACES, ids=_id)
+def test_beside_the_library(cells, step, source):
+    def seconds(library):
+        call = _prepared(step, source, library)
+        return _median_seconds(call, timeit.timeit(call, number=1))
+
+    ours = seconds(STAND_IN)
+    cells["ratios"][step, source] = figure(seconds(LIBRARY) / ours)
+
+
+@pytest.mark.parametrize(("step", "source"), GROWTH, ids=_id)
+def test_alone(cells, step, source):
+    call, first = _prepared(step, source, STAND_IN), []
+    with ThreadPoolExecutor(1) as fresh:  # a new thread has no scratch memory kept from before
+        peak = fresh.submit(peak_megabytes, lambda: first.append(timeit.timeit(call, number=1)))
+    milliseconds = 1e3 * _median_seconds(call, *first)
+    cells["growth"][step, source] = f"{figure(milliseconds)} ms, {peak.result():,.0f} MB"
