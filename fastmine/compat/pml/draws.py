@@ -24,16 +24,11 @@ def draw_triplets(labels: Tensor, ref_labels: Tensor | None, each: int) -> tuple
     (classes,) = anchors_in_class.nonzero()
     class_sizes = member_labels.searchsorted(member_labels[classes], "right") - classes
     counts = anchors_in_class[classes] * each
-    to_positive, to_negative = (
-        torch.cat(draws).cpu().numpy()
-        for draws in zip(
-            *[
-                (torch.randint(size - shared, (count,)), torch.randint(total - size, (count,)))
-                for size, count in zip(class_sizes.tolist(), counts.tolist(), strict=True)
-            ],
-            strict=True,
-        )
-    )
+    positives, negatives = [], []
+    for size, count in zip(class_sizes.tolist(), counts.tolist(), strict=True):
+        positives.append(torch.randint(size - shared, (count,)))
+        negatives.append(torch.randint(total - size, (count,)))
+    to_positive, to_negative = (torch.cat(draws).cpu().numpy() for draws in (positives, negatives))
 
     places = usable.repeat(each)
     first = first[places]

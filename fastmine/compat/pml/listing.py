@@ -85,7 +85,7 @@ def _order_within_anchors(anchors: Array, values: Array) -> Array:
     return (anchors + values / (3 * abs(values).max() or 1)).argsort()
 
 
-def beyond_the_hardest(slack: float, d: Array, same: Array, others: Array) -> tuple[Array, Array]:
+def near_the_hardest(slack: float, d: Array, same: Array, others: Array) -> tuple[Array, Array]:
     """The `Bounds` at each anchor's nearest negative and farthest positive, loosened by `slack`."""
     library = library_of(d)
     nearest = library.amin(library.where(others, d, math.inf), 1)

@@ -14,8 +14,8 @@ from ...inputs import unlabelled_batch
 from ..paths import FUSED, Path, ReportsPath, Unfusable, has_hooks
 from . import records
 from .batches import batch_from_labels, geometry_of
+from .indices_tuple import index_columns
 from .lazy_tuple import MinedTuple
-from .listed import index_columns
 from .selections import EVERY_PAIR, Pairs, Selection
 from .terms import Term
 

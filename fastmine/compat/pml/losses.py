@@ -16,7 +16,7 @@ from ..passthrough import pass_through
 from ..paths import plain_number
 from .batches import direction
 from .draws import draw_triplets
-from .listed import count_into, join_on_anchors, matrix_is_quicker, with_listed, with_pairs
+from .indices_tuple import count_into, join_on_anchors, matrix_is_quicker, with_listed, with_pairs
 from .loss_base import FusedLoss
 from .memory import CrossBatchMemory
 from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Pairs, Selection, one_side

@@ -70,11 +70,11 @@ class FusedMiner(ReportsPath, original.BaseMiner):
         self._require_fusable(rows, refs)
         distance = self.distance
         batch = batch_from_labels(rows, labels, refs, ref_labels, geometry_of(distance), own_rows)
-        assert batch.labels is not None
-        kept = [batch.rows.detach().clone(), batch.refs, batch.labels.clone(), batch.ref_labels]
         if copy_refs and batch.refs is not None and batch.ref_labels is not None:
-            kept[1::2] = batch.refs.detach().clone(), batch.ref_labels.clone()
-        selection = self._select(Batch._make((*kept, *batch[4:])))
+            batch = batch._replace(refs=refs.detach().clone(), ref_labels=batch.ref_labels.clone())
+        assert batch.labels is not None
+        kept = Batch(rows.detach().clone(), batch.refs, batch.labels.clone(), *batch[3:])
+        selection = self._select(kept)
         records.record_norms(distance, rows, refs)
         self._took(FUSED)
         return MinedTuple(selection)

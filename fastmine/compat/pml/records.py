@@ -10,7 +10,7 @@ from ...backends.protocol import Batch, PairRule
 from ...ops import search
 from ...ops.loss import Objective, evaluate
 from .batches import direction
-from .listed import with_pairs
+from .indices_tuple import with_pairs
 from .selections import EVERY_TRIPLET, Picks, totals_of
 
 

@@ -12,7 +12,7 @@ from ...backends.protocol import TOTALS, Batch, PairRule, Pick, Rule, TripletRul
 from ...ops import search
 from ...ops.loss import Objective, evaluate
 from .arrays import as_array, as_tensors, library_of
-from .listing import Columns, beyond_the_hardest, bounded_pairs, every_pair, few_triplets
+from .listing import Columns, bounded_pairs, every_pair, few_triplets, near_the_hardest
 
 Limits = tuple[float, float]  # PairRule's positives_beyond and negatives_within
 EVERY_PAIR: Limits = (-math.inf, math.inf)
@@ -141,7 +141,7 @@ class Overlap(Selection):
 
     def _list(self) -> Columns:
         # NPairsLoss takes a label's first positive pair, so their order is the library's.
-        bounds = functools.partial(beyond_the_hardest, self.slack)
+        bounds = functools.partial(near_the_hardest, self.slack)
         return bounded_pairs(self.batch, bounds, sort_positives=True)
 
     def holds_every_violation(self, batch: Batch, margin: float) -> bool:
