@@ -1,13 +1,32 @@
 """The `fastmine` command."""
 
+import atexit
+import gc
 import logging
+import os
+import re
 import sys
 
 from fastmine.extras import require
 
+MEMORY_ADVICE = (
+    "Training needs less with a lower --chunk-size or --image-size. An .npz or idx file is read "
+    "whole, while a folder of images may be of any size."
+)
+
 
 def main(arguments: list[str] | None = None) -> None:
-    """Runs a command. Faults in the user's input end it with their message, not a traceback."""
+    """Runs a command and raises `SystemExit`. With no `arguments`, it is the process's own."""
+    status: list[int] = []
+    if arguments is None:
+        # Registered first, it runs after the libraries' own handlers.
+        atexit.register(_exit_without_teardown, status)
+    status.append(_run(arguments))
+    sys.exit(status[0])
+
+
+def _run(arguments: list[str] | None) -> int:
+    """The exit status. Faults in the user's input print their message, not a traceback."""
     log, handler = logging.getLogger("fastmine"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
@@ -21,8 +40,24 @@ def main(arguments: list[str] | None = None) -> None:
         app.add_typer(require("fastmine.train.commands", "train").app)
         app.add_typer(require("fastmine.reproduce.cli", "train").app, name="reproduce")
         app(arguments, prog_name="fastmine")
+    except SystemExit as ended:
+        return int(ended.code or 0)
     except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"fastmine: {error}", file=sys.stderr)
-        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        # Torch has no type for running out of memory on a CPU.
+        if isinstance(error, RuntimeError) and not re.search(r"(allocate|of) memory", str(error)):
+            raise
+        print(f"fastmine: out of memory. {MEMORY_ADVICE}\n{error}", file=sys.stderr)
     finally:
         log.removeHandler(handler)
+        gc.unfreeze()  # the commands freeze what they import
+    return 1
+
+
+def _exit_without_teardown(status: list[int]) -> None:
+    """Taking torch apart lasts a quarter of a second, and every file is closed by now."""
+    if status:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status[0])

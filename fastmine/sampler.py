@@ -6,6 +6,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Sampler
 
+# Batches are drawn about this many rows at a time, which spreads the cost of numpy's calls.
+BLOCK_ROWS = 2**14
+
 
 class IdentitySampler(Sampler[list[int]]):
     """FaceNet's batches: up to `per_identity` rows of some identities, plus random negatives.
@@ -49,19 +52,21 @@ class IdentitySampler(Sampler[list[int]]):
         if batches is not None and batches < 1:
             raise ValueError(f"batches is {batches} but must be at least 1")
         self._rows = np.argsort(labels, kind="stable")
-        _, self._starts, self._counts = np.unique(
-            labels[self._rows], return_index=True, return_counts=True
-        )
+        ordered = labels[self._rows]
+        self._starts = np.flatnonzero(np.r_[len(labels) > 0, ordered[1:] != ordered[:-1]])
+        self._counts = np.diff(self._starts, append=len(labels))
         self._paired = np.flatnonzero(self._counts > 1)
         if len(self._counts) < 2 or not len(self._paired):
             raise ValueError(
                 "a triplet needs two identities, one of them with two samples, but labels has "
                 f"{len(self._counts)} identities, {len(self._paired)} with two samples or more"
             )
+        self._fewest = int(self._counts[self._paired].min())
         self.batch_size, self.per_identity = batch_size, per_identity
         self.random_negatives = negatives
         self.seed, self.rank, self.world_size = seed, rank, world_size
         self.epoch = 0
+        self._drawn: tuple[tuple[int, ...], np.ndarray, list[int]] | None = None
         self.batches = batches or -(-len(labels) // len(self._whole_batch(0)))
 
     def __len__(self) -> int:
@@ -79,26 +84,68 @@ class IdentitySampler(Sampler[list[int]]):
 
     def batch(self, number: int) -> np.ndarray:
         """This rank's rows of batch `number`. Rows of one identity are neighbours."""
-        return np.array_split(self._whole_batch(number), self.world_size)[self.rank]
+        rows = self._whole_batch(number)
+        each, extra = divmod(len(rows), self.world_size)
+        start = self.rank * each + min(self.rank, extra)
+        return rows[start : start + each + (self.rank < extra)].copy()
 
     def _whole_batch(self, number: int) -> np.ndarray:
-        random = np.random.default_rng([self.seed, number])
-        room = self.batch_size - self.random_negatives
-        unused = self._counts.copy()
-        places = []
-        for identity in random.choice(self._paired, min(len(self._paired), room), replace=False):
-            take = min(self.per_identity, int(unused[identity]), room)
-            if take < 2:
-                break
-            chosen = random.choice(unused[identity], take, replace=False)
-            places.append(self._starts[identity] + chosen)
-            unused[identity] = 0
-            room -= take
+        count = max(BLOCK_ROWS // self.batch_size, 1)
+        block, place = divmod(number, count)
+        key = self.seed, block, self.batch_size, self.per_identity, self.random_negatives
+        if (drawn := self._drawn) is None or drawn[0] != key:
+            random = np.random.default_rng([self.seed, block])
+            drawn = self._drawn = key, *self._draw_batches(random, count)
+        _, rows, starts = drawn
+        return rows[starts[place] : starts[place + 1]]
 
-        # Number the other identities' rows consecutively, so that no pass over all rows is needed.
-        ends = np.cumsum(unused)
-        wanted = min(room + self.random_negatives, ends[-1])
-        drawn = np.sort(random.choice(ends[-1], wanted, replace=False))
-        owners = np.searchsorted(ends, drawn, side="right")
-        places.append(self._starts[owners] + drawn - (ends - unused)[owners])
-        return self._rows[np.concatenate(places)]
+    def _draw_batches(
+        self, random: np.random.Generator, count: int
+    ) -> tuple[np.ndarray, list[int]]:
+        """The rows of `count` batches end to end, and where each batch starts."""
+        total, paired = len(self._rows), self._paired
+        room = min(self.batch_size - self.random_negatives, total)
+        most = min(self.per_identity, total)
+        enough = min(-(-room // min(most, self._fewest)), len(paired))
+        picks = _draw_distinct(random, np.full(count, len(paired)), np.full(count, enough))
+        identities = paired[random.permuted(picks.reshape(count, enough) % len(paired), axis=1)]
+        sizes = self._counts[identities]
+        wanted = np.minimum(sizes, most)
+        takes = np.minimum(wanted, room - (wanted.cumsum(1) - wanted))
+        used = takes >= 2
+
+        # Each batch draws from its own copy of the rows sorted by label, laid end to end.
+        starts = (self._starts[identities] + total * np.arange(count)[:, None])[used]
+        lengths = sizes[used]
+        shifts = np.repeat(starts - (lengths.cumsum() - lengths), takes[used])
+        grouped = _draw_distinct(random, lengths, takes[used]) + shifts
+
+        # The negatives are numbered among the rows that remain, then moved past the used ones.
+        remaining, filled = total - (sizes * used).sum(1), (takes * used).sum(1)
+        missing = np.minimum(min(self.batch_size, total) - filled, remaining)
+        negatives = _draw_distinct(random, remaining, missing)
+        order = starts.argsort()
+        skipped = np.r_[0, lengths[order].cumsum()]
+        negatives += skipped[np.searchsorted(starts[order] - skipped[:-1], negatives, "right")]
+
+        is_grouped = np.repeat(np.tile([True, False], count), np.c_[filled, missing].ravel())
+        places = np.empty(len(is_grouped), np.int64)
+        places[is_grouped], places[~is_grouped] = grouped, negatives
+        return self._rows[places % total], [0, *(filled + missing).cumsum().tolist()]
+
+
+def _draw_distinct(random: np.random.Generator, sizes: np.ndarray, takes: np.ndarray) -> np.ndarray:
+    """In order, a uniform choice of `takes[i]` from the i-th stretch of `sizes[i]` integers."""
+    # Repeats are drawn again. Where that would take long, those to leave out are drawn instead.
+    inverted = 2 * takes > sizes
+    draws = np.where(inverted, sizes - takes, takes)
+    starts = sizes.cumsum() - sizes
+    lows, spans = np.repeat(starts, draws), np.repeat(sizes, draws)
+    drawn, again = lows.copy(), np.arange(len(lows))
+    while len(again):
+        drawn[again] = lows[again] + random.integers(spans[again])
+        drawn.sort()
+        again = np.flatnonzero(drawn[1:] == drawn[:-1])
+    whole = sizes * inverted
+    stretches = np.repeat(starts - (whole.cumsum() - whole), whole) + np.arange(whole.sum())
+    return np.setxor1d(drawn, stretches, assume_unique=True) if len(stretches) else drawn

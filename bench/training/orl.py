@@ -11,7 +11,7 @@ import logging
 from pathlib import Path
 
 from fastmine.train import metrics
-from fastmine.train.dataset import hold_out
+from fastmine.train.holdout import hold_out
 from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import Recipe
 from fastmine.train.run import Settings, train
@@ -50,7 +50,7 @@ def main():
     recipe, data = Recipe(**trained["recipe"]), read_data(args.data)
     held, _ = hold_out(data.labels, recipe.holdout, recipe.seed)
     embeddings = Trainer(recipe, data[~held], Ranks()).model.embed(data[held])
-    untrained, _ = metrics.score(embeddings, data[held].labels)
+    untrained = metrics.score(embeddings, data[held].labels)
     print(table({"trained": trained, "raw pixels": trained["raw_pixels"], "untrained": untrained}))
 
 

@@ -58,7 +58,7 @@ def convolution(
 ) -> list[nn.Module]:
     """A convolution padded to keep its size, started so that a ReLU after it keeps the scale."""
     layer = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=not batch_norm)
-    nn.init.normal_(layer.weight, std=gain * (2 / (inputs * kernel**2)) ** 0.5)
+    _draw(layer.weight, gain * (2 / (inputs * kernel**2)) ** 0.5)
     if layer.bias is None:
         return [layer, nn.BatchNorm2d(outputs)]
     nn.init.zeros_(layer.bias)
@@ -75,9 +75,15 @@ def conv_relu(
 def linear(inputs: int, outputs: int) -> nn.Linear:
     """A linear layer started so that it keeps the scale."""
     layer = nn.Linear(inputs, outputs)
-    nn.init.normal_(layer.weight, std=inputs**-0.5)
+    _draw(layer.weight, inputs**-0.5)
     nn.init.zeros_(layer.bias)
     return layer
+
+
+def _draw(weight: Tensor, deviation: float) -> None:
+    # On the meta device there is nothing to draw, and torch would import its compiler to do it.
+    if not weight.is_meta:
+        nn.init.normal_(weight, std=deviation)
 
 
 def halving_pool() -> nn.MaxPool2d:

@@ -30,12 +30,14 @@ class Batches(Dataset[Batch]):
             data.labels, recipe.batch_size, recipe.per_identity, seed=recipe.seed
         )
         self.size = len(self.sampler.batch(0))
-        self.offline: np.ndarray | None = None  # (offline_every, triplets a step, 3) rows
+        self.offline: np.ndarray | None = None  # (N, 3) rows, which the steps take in turn
 
     def __getitem__(self, step: int) -> Batch:
         recipe, random = self.recipe, np.random.default_rng([self.recipe.seed, step, 1])
         if self.offline is not None:
-            groups = self.offline[step % recipe.offline_every]
+            count = self.size // 3
+            first = step % recipe.offline_every * count
+            groups = self.offline[np.arange(first, first + count) % len(self.offline)]
         else:
             groups = self.sampler.batch(step)[:, None]
             if recipe.batch_norm:

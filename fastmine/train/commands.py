@@ -1,8 +1,10 @@
 """The commands and their options. Each loads its libraries only when it runs."""
 
+import gc
 import json
 from dataclasses import fields
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +20,16 @@ Data = Annotated[Path, typer.Argument(metavar="DATA", help=DATA_HELP)]
 Split = Annotated[str, typer.Option(help="train or test, of an .npz or idx files that have both.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1…", show_default="a GPU if any")]
 SkipBroken = Annotated[bool, typer.Option("--skip-broken", help="Leave out unreadable images.")]
+
+
+def _load(name: str) -> ModuleType:
+    """Imports a command's work. Searching the libraries for garbage would take 0.3 s."""
+    gc.disable()
+    try:
+        return require(f"fastmine.train.{name}", "train")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _recipe(help: str, default: str | bool = False, *names: str) -> Any:
@@ -80,9 +92,12 @@ def train(
     holdout: Annotated[
         int | None, _recipe("Identities kept for validation; 0 for none.", "a tenth")
     ] = None,
+    bit_depth: Annotated[
+        int | None, _recipe("Bits used in 16-bit images: 8, 10, 12, 14 or 16.", "the data's")
+    ] = None,
 ) -> None:
     """Train an embedding. Faces must already be cropped. With no DATA, runs the digits demo."""
-    run = require("fastmine.train.run", "train")
+    run = _load("run")
     chosen = {name: value for name, value in context.params.items() if value is not None}
     given, settings = (
         {field.name: chosen[field.name] for field in fields(kind) if field.name in chosen}
@@ -109,7 +124,7 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Ten-fold verification accuracy, VAL at FAR 0.001 over all pairs, recall@k and MAP@R."""
-    use = require("fastmine.train.use", "train")
+    use = _load("use")
     figures = use.evaluate(run, data, pairs, split, skip_broken, device)
     words = (
         "{images:,} images of {identities:,} identities. Accuracy is over {pairs:,} pairs, with "
@@ -131,7 +146,7 @@ def embed(
     device: Device = None,
 ) -> None:
     """Embed every image in DATA, which need not be labelled."""
-    count = require("fastmine.train.use", "train").embed(
+    count = _load("use").embed(
         run,
         data,
         out,
@@ -154,7 +169,7 @@ def verify(
     ] = None,
 ) -> None:
     """Say whether two images show the same identity."""
-    use = require("fastmine.train.use", "train")
+    use = _load("use")
     threshold = use.validated_threshold(run) if threshold is None else threshold
     distance = use.distance(run, first, second)
     verdict = "same" if distance <= threshold else "different"

@@ -14,13 +14,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from fastmine.sampler import IdentitySampler
+from fastmine.train.depth import as_bytes, is_deep
 from fastmine.train.images import Framing
 from fastmine.train.text import listed
 
 log = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 * 2**20
-ENOUGH_IDENTITIES = 20
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,13 @@ class LabelledImages:
         """The identities, numbered from 0."""
         return np.unique(self.identities, return_inverse=True)[1].astype(np.int64)
 
+    def is_framed(self, framing: Framing) -> bool:
+        """Whether the images are in memory, just as the network takes them."""
+        return self.images.shape[1:] == framing.shape and self.images.dtype == np.uint8
+
     def pixels(self, rows: np.ndarray, framing: Framing) -> Tensor:
         """uint8 (rows, channels, size, size), stored channels last, as convolutions like it."""
-        if self.images.shape[1:] == framing.shape:
+        if self.is_framed(framing):
             batch = self.images[rows]
         else:
             batch = np.empty((len(rows), *framing.shape), np.uint8)
@@ -59,8 +63,11 @@ class LabelledImages:
 
     def checked(self, framing: Framing, *, skip_broken: bool = False) -> "LabelledImages":
         """Decodes every image once, to name all broken ones now. Small data stays decoded."""
+        if is_deep(self.images):
+            images = as_bytes(self.images, "the array", framing.bit_depth)
+            return replace(self, images=images).checked(framing)
         fits = len(self) * math.prod(framing.shape) <= CACHE_BYTES
-        if self.images.shape[1:] == framing.shape or (self.images.ndim > 1 and not fits):
+        if self.is_framed(framing) or (self.images.ndim > 1 and not fits):
             return self
         cache = np.empty((len(self) if fits else 0, *framing.shape), np.uint8)
         broken: dict[int, str] = {}
@@ -104,31 +111,3 @@ class LabelledImages:
             return self
         each = min(max(20, count // (self.labels.max() + 1)), count // 2)
         return self[np.sort(IdentitySampler(self.labels, count, each, random_negatives=0).batch(0))]
-
-
-def can_form_triplets(labels: np.ndarray) -> bool:
-    return 2 <= len(np.unique(labels)) < len(labels)
-
-
-def hold_out(labels: np.ndarray, identities: int | None, seed: int) -> tuple[np.ndarray, str]:
-    """Which rows validate, and what was held out: "identities", "images" or "nothing"."""
-    random = np.random.default_rng(seed)
-    counts = np.bincount(labels)
-    paired = np.flatnonzero(counts > 1)
-    if identities is None and len(paired) >= ENOUGH_IDENTITIES:
-        identities = min(max(len(paired) // 10, 4), 500)
-    if identities:
-        if not 2 <= identities <= len(paired) - 2:
-            raise ValueError(
-                f"--holdout is {identities}, but validation and training each need 2 of the "
-                f"{len(paired)} identities that have two images or more"
-            )
-        return np.isin(labels, random.choice(paired, identities, replace=False)), "identities"
-    held = np.zeros(len(labels), bool)
-    if identities is None:
-        for label in np.flatnonzero(counts >= 4):
-            take = min(max(counts[label] // 5, 2), 500)
-            held[random.choice(np.flatnonzero(labels == label), take, replace=False)] = True
-    if can_form_triplets(labels[held]):
-        return held, "images"
-    return np.zeros_like(held), "nothing"

@@ -76,11 +76,13 @@ def _is_one_image(images: object) -> bool:
 def load_run(run: str | Path, device: str | torch.device = "cpu") -> Embedder:
     """A run's model at its last checkpoint, with its preprocessing, ready to embed."""
     facts, weights = storage.load_facts(Path(run)), storage.load_tensors(Path(run), "model")
+    # Copies, since the loaded tensors are a view of the file.
+    weights = {name: tensor.to(device, copy=True) for name, tensor in weights.items()}
+    # On the meta device, a damaged recipe takes no memory and no weights are drawn.
     with storage.interpreting(Path(run)), torch.device("meta"):
         model = Embedder(Recipe(**facts["recipe"]))
-        # The shapes are compared before any memory is taken for them.
-        model.load_state_dict({name: tensor.to("meta") for name, tensor in weights.items()})
-    model.to_empty(device=device).load_state_dict(weights)
+        model.load_state_dict(weights, assign=True)
+    model.network.to(memory_format=torch.channels_last)
     return model.eval()
 
 

@@ -10,12 +10,14 @@ from fastmine.train.text import composed, listed, read_text
 
 LABEL_HEADINGS = ("label", "identity", "person", "class", "subject")
 PATH_HEADINGS = ("path", "filepath", "imagepath", "file", "filename", "image")
+# Few names need pathlib, which is slow: those with a root, a drive, "./" or "//".
+UNTIDY = re.compile(r"^/|:|\./|//")
 
 Row = tuple[int, list[str]]
 
 
-def read_manifest(path: Path, *, need_labels: bool = True) -> dict[Path, str]:
-    """Each image's label. Paths count from the CSV file's folder."""
+def read_manifest(path: Path, *, need_labels: bool = True) -> dict[str, str]:
+    """Each image's label, by its path from the CSV file's folder, or else its absolute path."""
     above, rows = _table(path)
     heading = _headings(above)
     named = ([i for i, cell in enumerate(row) if has_image_suffix(cell)] for _, row in rows)
@@ -30,9 +32,9 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[Path, str]:
         )
     label_column = candidates[0] if len(candidates) == 1 else -1
 
-    labels: dict[Path, str] = {}
+    labels: dict[str, str] = {}
     spellings: dict[str, str] = {}
-    problems = []
+    problems, folder = [], path.parent
     for line, row in rows:
         cells = dict(enumerate(row))
         name = cells.get(path_column, "")
@@ -45,7 +47,7 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[Path, str]:
             problems.append(f"line {line}: {name} has no label")
         elif heading and any(row[len(heading) :]):
             problems.append(f"line {line}: more cells than headings; quote the cell that was split")
-        elif (first := labels.setdefault(_locate(path.parent, name), label)) != label:
+        elif (first := labels.setdefault(_normal_name(folder, name), label)) != label:
             problems.append(f"line {line}: {name} is labelled both {first!r} and {label!r}")
         elif (first := spellings.setdefault(_loosely(label), label)) != label:
             problems.append(
@@ -63,7 +65,7 @@ def _table(path: Path) -> tuple[list[str], list[Row]]:
     """The row of headings, if any, and the rows below it. Titles above it are dropped."""
     text = read_text(path)
     readings = []
-    for separator in ",;\t|":
+    for separator in [",", *(mark for mark in ";\t|" if mark in text)]:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         try:
             rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
@@ -104,11 +106,17 @@ def _headed(heading: list[str], names: tuple[str, ...], columns: list[int]) -> l
     return []
 
 
-def _locate(folder: Path, name: str) -> Path:
-    return folder / name.replace("\\", "/")
+def _normal_name(folder: Path, name: str) -> str:
+    """One spelling for a file, with slashes."""
+    name = name.replace("\\", "/")
+    if not UNTIDY.search(name):
+        return name
+    path = folder / name
+    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
 
 
 def _loosely(label: str) -> str:
     """Equal for labels that may be one identity typed two ways. 'a' and 'A' are two letters."""
-    label = re.sub(r"^(\d+)\.0+$", r"\1", label)
+    if "." in label:
+        label = re.sub(r"^(\d+)\.0+$", r"\1", label)
     return label.casefold() if len(label) > 1 else label

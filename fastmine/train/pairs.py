@@ -1,7 +1,7 @@
 """Pairs of images to verify: from a file in LFW's format, or drawn from the labels."""
 
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from fastmine.train.dataset import LabelledImages
 from fastmine.train.text import composed, listed, read_text
 
 FOLDS = 10
+LAST_NUMBER = re.compile(r"(\d+)(?:\.[^./]+)?$")
 
 
 class Pairs(NamedTuple):
@@ -73,9 +74,9 @@ def _cells(line: str) -> list[str]:
 def locate_pairs(pairs: list[ListedPair], data: LabelledImages) -> Pairs:
     """Finds ("Ada", 4) as Ada/Ada_0004.jpg, Ada/4.png or the like."""
     found: dict[tuple[str, int], list[int]] = {}
-    for row, (identity, name) in enumerate(zip(data.identities, data.names, strict=True)):
-        if digits := re.search(r"\d+$", PurePosixPath(name).stem):
-            found.setdefault((str(identity), int(digits[0])), []).append(row)
+    for row, (identity, name) in enumerate(zip(data.identities.tolist(), data.names, strict=True)):
+        if digits := LAST_NUMBER.search(name):
+            found.setdefault((str(identity), int(digits[1])), []).append(row)
     problems = [
         f"{side[0]} {side[1]}: {' or '.join(data.names[found.get(side, [])]) or 'no such image'}"
         for side in sorted({side for pair in pairs for side in (pair.first, pair.second)})

@@ -2,47 +2,74 @@
 
 import io
 import math
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
+import torch
+from matplotlib import colors, font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from sklearn.manifold import TSNE
 from torch import Tensor
 
+import fastmine
 from fastmine.train.dataset import LabelledImages
 from fastmine.train.history import COLLAPSED_SPREAD, History
-from fastmine.train.metrics import PairCounts
+from fastmine.train.pair_counts import PairCounts, as_distance
 
 SAME, DIFFERENT = "#1f77b4", "#d9730d"
 
 
-def overview(history: History, embeddings: Tensor, data: LabelledImages) -> bytes:
-    """The loss, beside a map of the first ten validation identities."""
+class Group(NamedTuple):
+    """An identity on the map."""
+
+    name: str
+    colour: str
+    rows: np.ndarray
+
+
+def mapped_groups(data: LabelledImages) -> list[Group]:
+    """The first ten identities that have two images."""
+    shown = np.flatnonzero(np.bincount(data.labels) > 1)
+    groups = []
+    for label, colour in zip(shown, colors.TABLEAU_COLORS.values(), strict=False):
+        rows = np.flatnonzero(data.labels == label)[:50]
+        groups.append(Group(str(data.identities[rows[0]]), str(colour), rows))
+    return groups
+
+
+def overview(history: History, embeddings: Tensor, groups: list[Group]) -> bytes:
+    """The loss, beside a map of some validation identities."""
     figure, (loss, scatter) = _panels(2, 4.2)
     _per_step(loss, history, "Training loss", loss="loss")
-    shown = np.flatnonzero(np.bincount(data.labels) > 1)[:10]
-    groups = [np.flatnonzero(data.labels == label)[:50] for label in shown]
-    rows = np.concatenate(groups)
-    # A random start, since the default (PCA) divides by zero on a collapsed embedding.
-    tsne = TSNE(perplexity=min(30, len(rows) / 4), init="random", max_iter=500, random_state=0)
-    points = tsne.fit_transform(embeddings[rows].numpy())
-    for i, group in enumerate(groups):
-        x, y = points[np.isin(rows, group)].T
-        scatter.scatter(x, y, s=12, color=colormaps["tab10"](i))
-    # A folder's name need not be valid Unicode, and matplotlib draws nothing else.
-    names = [str(data.identities[g[0]])[:20].encode(errors="replace").decode() for g in groups]
-    legend = scatter.legend(
-        scatter.collections, names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    scatter.set(
-        title=f"Validation embedding, {len(groups)} identities (t-SNE)", xticks=[], yticks=[]
-    )
+    points = flattened(torch.cat([embeddings[group.rows] for group in groups]))
+    for group, part in zip(groups, points.split([len(g.rows) for g in groups]), strict=True):
+        scatter.scatter(part[:, 0].numpy(), part[:, 1].numpy(), s=12, color=group.colour)
+    scatter.set(title=f"Validation embedding, {len(groups)} identities (MDS)", xticks=[], yticks=[])
+    # Names that the font lacks would be drawn as boxes. The report's own key leaves them to the
+    # browser.
+    names = [group.name[:20] for group in groups]
+    if set(map(ord, "".join(names))) <= _font_characters():
+        legend = figure.legend(scatter.collections, names, loc="center right", frameon=False)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+        figure.subplots_adjust(right=0.99 - legend.get_window_extent().width / figure.bbox.width)
     return _png(figure)
+
+
+def flattened(rows: Tensor, rounds: int = 60) -> Tensor:
+    """Points in the plane whose distances are like the rows': Guttman's iteration, from a PCA."""
+    wanted, centred = fastmine.pairwise_distances(rows, squared=False), rows - rows.mean(0)
+    points = centred @ torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -2:]
+    for _ in range(rounds):
+        found = fastmine.pairwise_distances(points, squared=False)
+        ratios = (wanted / found).nan_to_num_(0, 0)
+        points = (ratios.sum(1, keepdim=True) * points - ratios @ points) / len(rows)
+    return points
+
+
+def _font_characters() -> set[int]:
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return set(font.get_charmap())
 
 
 def curves(history: History) -> bytes:
@@ -64,21 +91,24 @@ def verification(counts: PairCounts, figures: dict[str, Any]) -> bytes:
     """The ROC and the distance histograms, over all pairs."""
     figure, (roc, histogram) = _panels(2, 3.6)
     used = np.flatnonzero(counts.same + counts.different)
-    same, different = (part[used] / part.sum() for part in counts)
+    same, different = (part[used] / part.sum() for part in (counts.same, counts.different))
     least = min(1 / counts.different.sum(), figures["far"] / 2)
     roc.semilogx(np.maximum(different.cumsum(), least / 2), same.cumsum(), color=SAME)
     label = f"VAL {figures['val_at_far']:.1%} at FAR {figures['far']:g}"
     roc.plot(figures["far"], figures["val_at_far"], "ko", label=label)
     roc.set(title="ROC", xlabel="FAR: different pairs accepted", ylabel="VAL: same pairs accepted")
     roc.set(xlim=(least, 1), ylim=(0, 1.03))
+    roc.minorticks_off()
+    roc.xaxis.set_major_formatter("{x:g}")
     roc.legend(frameon=False)
 
     # Bars a power of two wide hold whole bins of `counts`, so they show no false ripple.
-    distances = counts.lower_edges[used]
+    distances = as_distance(counts.start(used))
     width = 2.0 ** math.ceil(math.log2(max(distances[-1], 1e-12) / 80))
-    edges = (np.arange(distances[-1] // width + 2) * width).tolist()
+    edges = np.arange(distances[-1] // width + 2) * width
     for shares, colour, label in ((same, SAME, "same"), (different, DIFFERENT, "different")):
-        histogram.hist(distances, edges, weights=shares, color=colour, alpha=0.65, label=label)
+        bars = np.histogram(distances, edges, weights=shares)[0]
+        histogram.stairs(bars, edges, fill=True, color=colour, alpha=0.65, label=label)
     label = f"threshold {figures['threshold']:.3g}"
     histogram.axvline(figures["threshold"], color="black", linestyle="--", label=label)
     histogram.set(title="Pairs by distance", xlabel="squared distance", ylabel="share of pairs")
@@ -87,7 +117,9 @@ def verification(counts: PairCounts, figures: dict[str, Any]) -> bytes:
 
 
 def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(11, height), dpi=110, layout="constrained")
+    figure = Figure(figsize=(11, height), dpi=110)
+    # Fixed margins, since a layout engine draws everything twice.
+    figure.subplots_adjust(0.065, 0.55 / height, 0.985, 1 - 0.35 / height, wspace=0.1 * count)
     panels = [figure.add_subplot(1, count, place + 1) for place in range(count)]
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
@@ -105,7 +137,5 @@ def _per_step(axes: Axes, history: History, title: str, **labels: str) -> None:
 
 def _png(figure: Figure) -> bytes:
     buffer = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # names in scripts the font lacks
-        figure.savefig(buffer, format="png")
+    figure.savefig(buffer, format="png")
     return buffer.getvalue()

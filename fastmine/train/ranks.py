@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-# Its default arguments hold whatever group exists when it is imported, which optimisers do lazily.
+# Its default arguments hold whatever group exists when it is imported, which torch may do lazily.
 # That group's threads would outlive `destroy_process_group`, and can abort the process at exit.
 import torch.distributed.nn
 from torch import Tensor

@@ -1,17 +1,16 @@
 """Everything that decides a run's weights, and the defaults for each model and data set."""
 
-import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from fastmine import models
 from fastmine.checks import check_choice, check_count
 from fastmine.options import triplet_options
 from fastmine.train.dataset import LabelledImages
-from fastmine.train.images import Framing, open_image
+from fastmine.train.depth import DEPTHS
+from fastmine.train.images import Framing
+from fastmine.train.survey import survey
 
 MODELS: dict[str, Any] = {
     "nn1": models.NN1,
@@ -22,7 +21,8 @@ MODELS: dict[str, Any] = {
 }
 PAPER_SIZES = {"nn1": 220, "nn2": 224, "nn3": 160, "nn4": 96}
 LEARNING_RATES = {"adagrad": 0.05, "adam": 0.001}
-DEMO = {"model": "small-cnn", "steps": 150, "optimizer": "adam", "learning_rate": 0.003}
+DEMO = {"model": "small-cnn", "steps": 150}
+DEMO_OPTIMIZER = {"optimizer": "adam", "learning_rate": 0.003}
 # 32 images of 224×224 leave about 2 GB of activations in NN1 and NN2.
 CHUNK_PIXELS = 32 * 224 * 224
 SMALL_IMAGES = 64
@@ -53,15 +53,18 @@ class Recipe:
     offline_every: int = 0
     offline_subset: int = 10_000
     holdout: int | None = None
+    bit_depth: int | None = None  # None in a run of format 1: see `Framing`
 
     def __post_init__(self) -> None:
         triplet_options(self.mining, self.margin)
+        check_choice("--optimizer", self.optimizer, LEARNING_RATES)
+        if self.bit_depth not in (None, *DEPTHS):
+            raise ValueError(f"--bit-depth is {self.bit_depth} but must be one of {DEPTHS}")
         least = {"chunk_size": 1, "steps": 1, "seed": 0, "per_identity": 2, "offline_every": 0}
         least |= {"batch_size": 2 * self.per_identity, "offline_subset": 2 * self.per_identity}
         for name, bound in least.items():
-            check_count(flag(name), getattr(self, name), bound)
-        if self.seed >= 2**63:
-            raise ValueError(f"--seed is {self.seed} but must be below 2⁶³")
+            if check_count(flag(name), getattr(self, name), bound) >= 2**63:
+                raise ValueError(f"{flag(name)} is {getattr(self, name)} but must be below 2⁶³")
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"--learning-rate is {self.learning_rate} but must be above 0")
         if not 0 < self.keep <= 1:
@@ -76,7 +79,7 @@ class Recipe:
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.image_size, self.channels)
+        return Framing(self.image_size, self.channels, self.bit_depth)
 
     @property
     def accumulator(self) -> float:
@@ -98,7 +101,7 @@ def flag(field: str) -> str:
 
 def make_recipe(given: dict[str, Any], data: LabelledImages) -> Recipe:
     """The options given, with the rest chosen to suit the model and the images."""
-    side, channels = _typical_image(data)
+    side, channels, bit_depth = survey(data)
     model = given.get("model", "small-cnn" if side <= SMALL_IMAGES else "nn2")
     optimizer = given.get("optimizer", Recipe.optimizer)
     check_choice("--model", model, MODELS)
@@ -111,6 +114,7 @@ def make_recipe(given: dict[str, Any], data: LabelledImages) -> Recipe:
         "model": model,
         "image_size": size,
         "channels": 3 if model in PAPER_SIZES else channels,
+        "bit_depth": bit_depth,
         "learning_rate": LEARNING_RATES[optimizer],
         "chunk_size": max(CHUNK_PIXELS // size**2, 2),
         "per_identity": min(Recipe.per_identity, max(batch_size // 8, 2)),
@@ -118,24 +122,17 @@ def make_recipe(given: dict[str, Any], data: LabelledImages) -> Recipe:
     return Recipe(**(defaults | given))
 
 
-def _typical_image(data: LabelledImages) -> tuple[int, int]:
-    """The median shorter side of some images, and 3 channels if any of them has colour."""
-    images = []
-    for source in data.images[:: max(len(data) // 32, 1)]:
-        with contextlib.suppress(ValueError):  # broken images are all named later
-            image = open_image(source)
-            images.append((min(image.size), len(image.getbands())))
-    sides, bands = zip(*images or [(SMALL_IMAGES, 3)], strict=True)
-    return int(np.median(sides)), max(bands)
-
-
-def resumed_recipe(saved: dict[str, Any], given: dict[str, Any]) -> Recipe:
+def resumed_recipe(saved: Recipe, given: dict[str, Any]) -> Recipe:
     """The saved recipe. Only the length and the chunk size may be changed."""
     changed = [
-        f"{flag(name)} is {value} but was {saved[name]}"
+        f"{flag(name)} is {value} but was {getattr(saved, name)}"
         for name, value in given.items()
-        if value != saved[name] and name not in ("steps", "chunk_size")
+        if value != getattr(saved, name) and name not in ("steps", "chunk_size")
     ]
     if changed:
         raise ValueError(f"A resumed run keeps its options: {'; '.join(changed)}")
-    return Recipe(**(saved | given))
+    return replace(saved, **given)
+
+
+def demo_options(given: dict[str, Any]) -> dict[str, Any]:
+    return DEMO | ({} if "optimizer" in given else DEMO_OPTIMIZER) | given

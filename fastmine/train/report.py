@@ -11,7 +11,8 @@ import fastmine
 from fastmine.train import review
 from fastmine.train.dataset import LabelledImages
 from fastmine.train.embedder import Embedder
-from fastmine.train.images import open_image
+from fastmine.train.images import in_bytes
+from fastmine.train.plots import Group
 from fastmine.train.summary import ROWS
 
 
@@ -19,6 +20,7 @@ def render(
     title: str,
     figures: dict[str, Any],
     charts: dict[str, bytes],
+    groups: list[Group],
     data: LabelledImages,
     model: Embedder,
 ) -> str:
@@ -26,7 +28,7 @@ def render(
     nearest = fastmine.nearest_neighbors(embeddings)[1][:, 0].tolist()
 
     def card(row: int) -> dict[str, Any]:
-        image, buffer = open_image(model.framing(data.images[row])), io.BytesIO()
+        image, buffer = in_bytes(model.framing(data.images[row]), 8), io.BytesIO()
         image.thumbnail((128, 128))
         image.save(buffer, "png")
         return {
@@ -43,6 +45,7 @@ def render(
         figures=figures,
         rows=ROWS,
         charts=charts,
+        groups=groups,
         reviewed=len(data),
         card=card,
         triplets=review.hardest_triplets(embeddings, labels, 9),

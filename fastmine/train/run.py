@@ -1,25 +1,20 @@
 """A whole training run: from DATA to a folder with a checkpoint, logs, metrics and a report."""
 
 import logging
-import sys
-import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
 
-from fastmine.train import metrics, sources, storage
-from fastmine.train.dataset import LabelledImages, can_form_triplets, hold_out
-from fastmine.train.embedder import DIVERGED
-from fastmine.train.history import History, step_values
+from fastmine.train import sources, storage
+from fastmine.train.dataset import LabelledImages
+from fastmine.train.holdout import can_form_triplets, hold_out
+from fastmine.train.loop import Loop
 from fastmine.train.outcome import write_outcome
 from fastmine.train.ranks import Ranks, joined, pick_device
-from fastmine.train.recipe import DEMO, PAPER_SIZES, Recipe, make_recipe, resumed_recipe
+from fastmine.train.recipe import PAPER_SIZES, Recipe, demo_options, make_recipe, resumed_recipe
 from fastmine.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -56,9 +51,11 @@ def train(
         out, saved = ranks.from_leader(lambda: _inspect_folder(out, settings))
         images = sources.read_digits() if data is None else sources.read_data(data)
         if saved:
-            recipe = resumed_recipe(saved["recipe"], given)
+            with storage.interpreting(out):
+                recipe = Recipe(**saved["recipe"])
+            recipe = resumed_recipe(recipe, given)
         else:
-            recipe = make_recipe(_demo_options(given) if data is None else given, images)
+            recipe = make_recipe(demo_options(given) if data is None else given, images)
         images = images.checked(recipe.framing, skip_broken=settings.skip_broken)
         fingerprint = _check_data(images, saved, ranks)
 
@@ -68,6 +65,7 @@ def train(
         validated_on = HELD_OUT[kind].format(
             images=len(validation), identities=len(np.unique(validation.labels))
         )
+        del images  # the two parts are copies
         _describe(trainer, validated_on)
 
         def claim() -> None:
@@ -76,23 +74,16 @@ def train(
             storage.check_usable(out, bool(saved))
 
         ranks.from_leader(claim)
-        loop = _Loop(trainer, validation, out, fingerprint, settings)
+        loop = Loop(trainer, validation, out, fingerprint)
         if saved:
             loop.restore()
         else:
             loop.save()
-        loop.run()
+        loop.run(settings.workers, settings.checkpoint_seconds)
         if not ranks.leads:
             return None
         facts = {"held_out": kind, "validated_on": validated_on}
-        return out, write_outcome(out, trainer, validation, loop.history, facts)
-
-
-def _demo_options(given: dict[str, Any]) -> dict[str, Any]:
-    # The demo's learning rate is for its own optimiser.
-    return {
-        k: v for k, v in DEMO.items() if k != "learning_rate" or "optimizer" not in given
-    } | given
+        return out, write_outcome(loop, facts)
 
 
 def _inspect_folder(out: Path, settings: Settings) -> tuple[Path, dict[str, Any] | None]:
@@ -136,98 +127,7 @@ def _describe(trainer: Trainer, validated_on: str) -> None:
             f"Batches are scaled down to fit the data: about {size:,} images, up to {each} an "
             f"identity, in place of {recipe.batch_size:,} and {recipe.per_identity}."
         )
+    if (recipe.bit_depth or 8) > 8:
+        log.info(f"16-bit images are read as using {recipe.bit_depth} bits.")
     if recipe.model in PAPER_SIZES:
         log.info("Faces must already be cropped: fastmine does not detect or align them.")
-
-
-@dataclass
-class _Loop:
-    trainer: Trainer
-    validation: LabelledImages
-    out: Path
-    fingerprint: str
-    settings: Settings
-
-    def __post_init__(self) -> None:
-        self.history = History()
-        self.recipe: Recipe = self.trainer.recipe
-        self.leads = self.trainer.ranks.leads
-        self.saved_at = time.monotonic()
-
-    def save(self) -> None:
-        if self.leads:
-            # The loss shows this only a step later, when the last good checkpoint would be gone.
-            if not all(weights.isfinite().all() for weights in self.trainer.model.parameters()):
-                raise ValueError(f"Weights are not finite at step {self.history.steps}. {DIVERGED}")
-            facts = {"recipe": asdict(self.recipe), "data": self.fingerprint}
-            groups = self.trainer.state() | {"history": self.history.tensors()}
-            storage.save_checkpoint(self.out, facts | {"step": self.history.steps}, groups)
-        self.saved_at = time.monotonic()
-
-    def restore(self) -> None:
-        groups = [*self.trainer.state(), "history"]
-        state = self.trainer.ranks.from_leader(
-            lambda: {group: storage.load_tensors(self.out, group) for group in groups}
-        )
-        self.trainer.restore(state)
-        self.history = History({name: values.tolist() for name, values in state["history"].items()})
-        if self.history.steps > self.recipe.steps:
-            raise ValueError(f"--steps is {self.recipe.steps}, but {self.history.steps} are done")
-        log.info(f"Resuming after step {self.history.steps:,}.")
-
-    def run(self) -> None:
-        trainer, history, last = self.trainer, self.history, self.recipe.steps
-        steps, warned = range(history.steps, last), False
-        pace = 0.1 if sys.stderr.isatty() else 10  # a log file needs few redrawings
-        bar = tqdm(
-            desc="Training",
-            initial=steps.start,
-            total=last,
-            mininterval=pace,
-            disable=not self.leads,
-        )
-        with bar, ExitStack() as stack:
-            if self.leads:
-                # Purging hides what a killed run logged after its last checkpoint.
-                writer = SummaryWriter(self.out / "tensorboard", purge_step=steps.start + 1)
-                stack.enter_context(writer)
-            finished = time.perf_counter()
-            for number, batch in zip(steps, trainer.load(steps, self._workers()), strict=True):
-                batch = trainer.prepare(batch)
-                started = time.perf_counter()
-                loss = trainer.step(batch, number, number / last)
-                values = {"time/other": started - finished}
-                finished = time.perf_counter()
-                values["time/step"] = finished - started
-                if not self.leads:
-                    continue
-                stats = trainer.criterion.stats
-                assert stats is not None
-                values |= step_values(loss, stats, self.recipe.rate_at(number / last))
-                if (number + 1) % max(last // 10, 50) == 0 or number + 1 == last:
-                    values |= self._validate(number + 1)
-                history.add(values)
-                for name in values.keys() - {"validation/step"}:
-                    writer.add_scalar(name, values[name], number + 1)
-                bar.set_postfix(loss=f"{loss:.4f}", spread=f"{stats.spread:.2f}", refresh=False)
-                bar.update()
-                if not warned and (warned := bool(words := history.collapse(self.recipe))):
-                    bar.clear()
-                    log.warning(words)
-                overdue = time.monotonic() - self.saved_at >= self.settings.checkpoint_seconds
-                if overdue or number + 1 == last:
-                    writer.flush()
-                    self.save()
-
-    def _workers(self) -> int:
-        if self.settings.workers is not None:
-            return self.settings.workers
-        # On a CPU, workers would only take cores from the network.
-        on_disk = self.trainer.data.images.shape[1:] != self.recipe.framing.shape
-        return 4 if on_disk and self.trainer.ranks.device.type != "cpu" else 0
-
-    def _validate(self, step: int) -> dict[str, float]:
-        embeddings = self.trainer.model.embed(self.validation)
-        found = metrics.retrieval(embeddings, torch.from_numpy(self.validation.labels))
-        values = {"step": step} | {name: found[name] for name in ("recall_at_1", "map_at_r")}
-        return {f"validation/{name}": value for name, value in values.items()}

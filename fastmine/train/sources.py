@@ -1,5 +1,6 @@
 """Finds the images and labels in whatever the user gave as DATA."""
 
+import importlib.util
 import logging
 import os
 import zipfile
@@ -9,9 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from fastmine.extras import require
 from fastmine.train.dataset import LabelledImages
+from fastmine.train.depth import as_bytes, is_deep
 from fastmine.train.idx import find_idx, read_mnist
-from fastmine.train.images import as_bytes, has_image_suffix
+from fastmine.train.images import has_image_suffix
 from fastmine.train.manifest import read_manifest
 from fastmine.train.storage import CHECKPOINT
 from fastmine.train.text import composed
@@ -30,7 +33,7 @@ def read_data(path: Path, split: str = "train", *, need_labels: bool = True) -> 
             return _from_arrays(*read_mnist(path, split), path)
         return _from_files(_read_folder(path, need_labels), path)
     if has_image_suffix(path.name) and not need_labels:
-        return _from_files({path: ""}, path.parent)
+        return _from_files({path.name: ""}, path.parent)
     if path.suffix.lower() == ".npz":
         return _read_npz(path, split, need_labels)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
@@ -42,54 +45,60 @@ def read_data(path: Path, split: str = "train", *, need_labels: bool = True) -> 
 
 def read_digits() -> LabelledImages:
     """The 1,797 handwritten digits, 8×8, that come with scikit-learn."""
-    from sklearn.datasets import load_digits
+    # Importing scikit-learn would take half as long as the demo's training, so only find it.
+    package = importlib.util.find_spec("sklearn") or require("sklearn", "train").__spec__
+    assert package and package.origin
+    file = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
+    table = np.loadtxt(file, np.int64, delimiter=",")
+    return _from_arrays(table[:, :-1].reshape(-1, 8, 8) / 16, table[:, -1], file)
 
-    digits = load_digits()
-    return _from_arrays(digits.images / 16, digits.target, "scikit-learn's digits")
 
-
-def _images_under(folder: Path) -> Iterator[Path]:
-    for entry in sorted(os.scandir(folder), key=lambda entry: composed(entry.name)):
+def _images_under(folder: str | Path, prefix: str = "") -> Iterator[str]:
+    """Their names from `folder` on, with slashes. Strings, since paths are slow by the million."""
+    entries = sorted(os.scandir(folder), key=lambda entry: composed(entry.name))
+    if prefix and any(entry.name == CHECKPOINT for entry in entries):
+        return  # a run kept among the data; its chart is no sample
+    for entry in entries:
         if entry.name.startswith(".") or entry.name == "@eaDir":  # a NAS's thumbnails
             continue
-        path = Path(entry.path)
         if not entry.is_dir():
             if has_image_suffix(entry.name):
-                yield path
-        elif (path / CHECKPOINT).exists():  # a run kept among the data; its chart is no sample
-            continue
-        elif not entry.is_symlink() or not _leads_back(path):
-            yield from _images_under(path)
+                yield prefix + entry.name
+        elif not entry.is_symlink() or not _leads_back(Path(entry.path)):
+            yield from _images_under(entry.path, f"{prefix}{entry.name}/")
 
 
 def _leads_back(link: Path) -> bool:
     return any(parent.resolve().is_relative_to(link.resolve()) for parent in link.parents)
 
 
-def _read_folder(root: Path, need_labels: bool) -> dict[Path, str]:
-    parts = {path: path.relative_to(root).parts for path in _images_under(root)}
-    if not parts:
+def _read_folder(root: Path, need_labels: bool) -> dict[str, str]:
+    names = list(_images_under(root))
+    if not names:
         raise ValueError(f"{root} holds no images")
-    labels = {path: composed(part[0]) if part[1:] else "" for path, part in parts.items()}
+    labels = {name: composed(name.partition("/")[0]) if "/" in name else "" for name in names}
     if not need_labels:
         return labels
     # A few stray pictures beside the real subfolders must not make identities of train/ and test/.
-    deep = [path for path, part in parts.items() if part[2:]]
-    if sum(len(part) == 2 for part in parts.values()) <= len(deep) / 10:
+    deep = [name for name in names if name.count("/") > 1]
+    loose = [name for name in names if "/" not in name]
+    if len(names) - len(deep) - len(loose) <= len(deep) / 10:
         raise ValueError(
             f"{root} must hold one subfolder an identity, such as {root / 'ada' / '1.jpg'}, but "
-            f"its images lie like {next(iter(deep or parts))}. Give the folder that does, or a "
+            f"its images lie like {root / (deep or names)[0]}. Give the folder that does, or a "
             "CSV file"
         )
-    if loose := [path for path, label in labels.items() if not label]:
-        log.warning(f"Left out {len(loose)} images in no identity's folder, such as {loose[0]}.")
-    return {path: label for path, label in labels.items() if label}
+    if loose:
+        log.warning(
+            f"Left out {len(loose)} images in no identity's folder, such as {root / loose[0]}."
+        )
+    return {name: label for name, label in labels.items() if label}
 
 
-def _from_files(labels: dict[Path, str], root: Path) -> LabelledImages:
-    names = [(p.relative_to(root) if p.is_relative_to(root) else p).as_posix() for p in labels]
-    files = np.array([str(path) for path in labels], dtype=object)
-    return LabelledImages(files, np.array(list(labels.values())), np.array(names, dtype=object))
+def _from_files(labels: dict[str, str], root: Path) -> LabelledImages:
+    """`labels` is by each file's name, which counts from `root` unless it is absolute."""
+    files = np.array([os.path.join(root, name) for name in labels], dtype=object)
+    return LabelledImages(files, np.array(list(labels.values())), np.array(list(labels), object))
 
 
 def _read_npz(path: Path, split: str, need_labels: bool) -> LabelledImages:
@@ -131,4 +140,6 @@ def _from_arrays(images: np.ndarray, labels: np.ndarray, source: object) -> Labe
     if labels.dtype.kind == "f" and not (labels == labels.round()).all():
         raise ValueError(f"{source} has labels that are neither whole numbers nor text")
     names = np.array([f"#{row}" for row in range(len(images))], dtype=object)
-    return LabelledImages(as_bytes(images, source), labels.reshape(-1), names)
+    # How to scale 16 bits is the run's to say.
+    pixels = images if is_deep(images) else as_bytes(images, source)
+    return LabelledImages(pixels, labels.reshape(-1), names)

@@ -6,26 +6,29 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 import safetensors
 import safetensors.torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+# Version 2 adds the recipe's `bit_depth`, and lists offline triplets without a step axis.
+FORMAT_VERSION = 2
+READABLE_VERSIONS = ("1", "2")
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.json"
 LOCK = ".lock"
 RUN_FACTS = ("recipe", "data", "step")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Afterwards `path` holds all of `content` or what it held before, whatever happens."""
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Afterwards `path` holds all that was written or what it held before, whatever happens."""
     partial = _partial(path)
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -33,6 +36,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise OSError(f"Could not write {path}, which is unchanged: {error.strerror}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
 
 
 def _partial(path: Path) -> Path:
@@ -61,9 +69,10 @@ def _opened(run: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             version = (file.metadata() or {}).get("format_version")
-            if version != str(FORMAT_VERSION):
+            if version not in READABLE_VERSIONS:
                 raise ValueError(
-                    f"{path} has format version {version}, but this fastmine reads {FORMAT_VERSION}"
+                    f"{path} has format version {version}, but this fastmine reads only up to "
+                    f"{FORMAT_VERSION}"
                 )
             yield file
     except safetensors.SafetensorError as error:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from fastmine.train.batches import Batch, Batches
 from fastmine.train.dataset import LabelledImages
 from fastmine.train.embedder import DIVERGED, Embedder
 from fastmine.train.metrics import paired_distances
+from fastmine.train.optimizer import Optimizer
 from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import Recipe
 
@@ -39,9 +39,7 @@ class Trainer:
         torch.manual_seed(recipe.seed)
         self.model = Embedder(recipe).to(ranks.device)
         self.model.standardise_on(data)
-        adagrad = partial(torch.optim.Adagrad, initial_accumulator_value=recipe.accumulator)
-        optimizer: Any = adagrad if recipe.optimizer == "adagrad" else torch.optim.Adam
-        self.optimizer = optimizer(self.model.parameters(), lr=recipe.learning_rate)
+        self.optimizer = Optimizer(self.model.parameters(), recipe)
         self.criterion = GlobalBatchLoss(
             fastmine.TripletLoss(mining=recipe.mining, margin=recipe.margin, soft=recipe.soft)
         )
@@ -53,9 +51,11 @@ class Trainer:
             stop = min(steps.stop, start - start % every + every) if every else steps.stop
             if every and start % every == 0:
                 self.batches.offline = self._mine_offline(start)
-            yield from DataLoader(
-                self.batches, batch_size=None, sampler=range(start, stop), num_workers=workers
-            )
+            numbers = range(start, stop)
+            if workers:
+                yield from DataLoader(self.batches, None, sampler=numbers, num_workers=workers)
+            else:
+                yield from map(self.batches.__getitem__, numbers)
             start = stop
 
     def prepare(self, batch: Batch) -> Batch:
@@ -68,15 +68,14 @@ class Trainer:
     def step(self, batch: Batch, number: int, progress: float) -> float:
         """Trains on a prepared batch, at the learning rate for that share of the run."""
         recipe = self.recipe
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         loss = self._backward(batch, number).item()
         if not math.isfinite(loss):
             raise ValueError(f"The loss became {loss} at step {number + 1}. {DIVERGED}")
         self.ranks.average(p.grad for p in self.model.parameters() if p.grad is not None)
         if recipe.batch_norm:
             self.ranks.average(b for b in self.model.network.buffers() if b.is_floating_point())
-        self.optimizer.param_groups[0]["lr"] = recipe.rate_at(progress)
-        self.optimizer.step()
+        self.optimizer.step(recipe.rate_at(progress))
         return loss
 
     def _backward(self, batch: Batch, number: int) -> Tensor:
@@ -114,29 +113,20 @@ class Trainer:
         triplets, costly = torch.stack([a, p, n], 1), gaps < recipe.margin
         pool = (triplets[costly] if costly.any() else triplets).numpy()
         random = np.random.default_rng([recipe.seed, step, 2])
-        shape = recipe.offline_every, self.batches.size // 3
-        return rows[pool[np.resize(random.permutation(len(pool)), shape)]]
+        needed = min(recipe.offline_every * (self.batches.size // 3), len(pool))
+        return rows[pool[random.permutation(len(pool))[:needed]]]
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """All that a resumed run needs, as named tensors."""
-        slots = self.optimizer.state_dict()["state"]
         offline = self.batches.offline
         return {
             "model": self.model.state_dict(),
-            "optimizer": {f"{i}/{name}": slots[i][name] for i in slots for name in slots[i]},
+            "optimizer": self.optimizer.state(),
             "offline": {} if offline is None else {"triplets": torch.from_numpy(offline)},
         }
 
     def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
         self.model.load_state_dict(state["model"])
-        parameters = list(self.model.parameters())
-        slots: dict[int, dict[str, Tensor]] = {}
-        for key, value in state["optimizer"].items():
-            index, name = key.split("/")
-            if value.dim():
-                # In the parameter's memory layout, so that the update rounds as it did before.
-                value = torch.empty_like(parameters[int(index)]).copy_(value)
-            slots.setdefault(int(index), {})[name] = value
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": slots})
+        self.optimizer.restore(state["optimizer"])
         if state["offline"]:
-            self.batches.offline = state["offline"]["triplets"].numpy()
+            self.batches.offline = state["offline"]["triplets"].numpy().reshape(-1, 3)

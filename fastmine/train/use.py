@@ -1,6 +1,5 @@
 """Using a trained run: evaluate it, embed images, verify a pair."""
 
-import io
 import json
 import logging
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fastmine.train import metrics, sources, storage
-from fastmine.train.dataset import can_form_triplets
 from fastmine.train.embedder import load_run, to_bytes
+from fastmine.train.holdout import can_form_triplets
 from fastmine.train.pairs import locate_pairs, read_pairs
 from fastmine.train.ranks import pick_device
 
@@ -31,7 +30,7 @@ def evaluate(
             f"are in {run / storage.METRICS}."
         )
     located = locate_pairs(listed, images) if listed else None
-    return metrics.score(model.embed(images), images.labels, located)[0]
+    return metrics.score(model.embed(images), images.labels, located)
 
 
 def embed(
@@ -56,14 +55,14 @@ def embed(
     images = sources.read_data(data, split, need_labels=False)
     images = images.checked(model.framing, skip_broken=skip_broken)
     out.parent.mkdir(parents=True, exist_ok=True)
-    embeddings, buffer = model.embed(images), io.BytesIO()
-    np.savez(
-        buffer,
-        embeddings=(to_bytes(embeddings) if as_bytes else embeddings).numpy(),
-        labels=images.identities,
-        names=images.names.astype(str),
-    )
-    storage.write_atomically(out, buffer.getvalue())
+    embeddings = model.embed(images)
+    with storage.replacing(out) as file:
+        np.savez(
+            file,
+            embeddings=(to_bytes(embeddings) if as_bytes else embeddings).numpy(),
+            labels=images.identities,
+            names=images.names.astype(str),
+        )
     return len(images)
 
 
@@ -76,7 +75,10 @@ def distance(run: Path, first: Path, second: Path) -> float:
 def validated_threshold(run: Path) -> float:
     """The threshold that was most accurate in validation, for the weights that the run has now."""
     step, path = storage.load_facts(run)["step"], run / storage.METRICS
-    figures = json.loads(path.read_text()) if path.exists() else {}
+    try:
+        figures = dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged; --resume the run, or pass --threshold") from error
     if figures.get("steps") != step:
         raise ValueError(
             f"{run} is unfinished and has no threshold; --resume it, or pass --threshold"

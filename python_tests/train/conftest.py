@@ -49,7 +49,7 @@ def without_report(monkeypatch):
     """Drawing the report takes longer than a short run."""
     from fastmine.train import run
 
-    def outcome(out, trainer, validation, history, facts):
+    def outcome(loop, facts):
         raise SystemExit
 
     monkeypatch.setattr(run, "write_outcome", outcome)

@@ -3,7 +3,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastmine.train import from_bytes, metrics, review, to_bytes
+from fastmine.train import from_bytes, metrics, pair_counts, review, to_bytes
 from fastmine.train.pairs import Pairs, draw_pairs
 
 
@@ -20,16 +20,32 @@ def test_retrieval_worked_on_paper():
     assert found["map_at_r"] == pytest.approx((1 / 2 + 1 / 2 + 0 + 1 / 4 + 0) / 5)
 
 
+@pytest.mark.parametrize("at_once", [30, 2**21])
+def test_retrieval_in_parts_equals_a_full_sort(monkeypatch, at_once):
+    monkeypatch.setattr(metrics, "NEIGHBOURS_AT_ONCE", at_once)
+    x, labels = clusters()
+    labels = labels.clamp(3, 10)
+    order = torch.cdist(x.double(), x.double()).argsort(1)[:, 1:]
+    precisions = []
+    for hits in (labels[order] == labels[:, None]).numpy():
+        places = np.flatnonzero(hits[: hits.sum()]) + 1
+        precisions.append((np.arange(1, len(places) + 1) / places).sum() / hits.sum())
+    assert metrics.retrieval(x, labels)["map_at_r"] == pytest.approx(np.mean(precisions))
+
+
 @pytest.mark.parametrize("kind", ["plain", "tied", "nearly collapsed", "collapsed"])
 @pytest.mark.parametrize("far", [1e-3, 0.05])
-def test_val_in_blocks_equals_val_from_all_distances(monkeypatch, kind, far):
-    monkeypatch.setattr(metrics, "BLOCK", 25)
+@pytest.mark.parametrize("guess", [None, (0, 1), (pair_counts.INFINITY - 9, pair_counts.INFINITY)])
+def test_val_in_blocks_equals_val_from_all_distances(monkeypatch, kind, far, guess):
+    monkeypatch.setattr(pair_counts, "BLOCK", 25)
+    if guess:
+        monkeypatch.setattr(pair_counts, "_likely_range", lambda *_: guess)
     x, labels = clusters()
     x = {"plain": x, "tied": x.round(), "nearly collapsed": 1 + 1e-4 * x, "collapsed": 0 * x}[kind]
     i, j = torch.triu_indices(len(x), len(x), 1)
     distances, same = (x[i].double() - x[j].double()).square().sum(1), labels[i] == labels[j]
     refused = distances[~same].sort().values[int(far * (~same).sum())]
-    found = metrics.val_at_far(x, labels, metrics.count_pairs(x, labels), far)
+    found = pair_counts.val_at_far(x, labels.numpy(), far)
     assert found["val_at_far"] == (distances[same] < refused).double().mean().item()
     assert found["far_threshold"] == pytest.approx(refused.item(), rel=1e-5)
 

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from fastmine.train import dataset
-from fastmine.train.dataset import hold_out
+from fastmine.train.holdout import hold_out
 from fastmine.train.images import Framing
 from fastmine.train.manifest import read_manifest
 from fastmine.train.pairs import locate_pairs, read_pairs
@@ -105,7 +105,7 @@ def test_data_too_large_to_keep_is_read_when_needed(faces, monkeypatch):
 )
 def test_manifests_as_people_save_them(tmp_path, text):
     (tmp_path / "m.csv").write_bytes(text.encode())
-    expected = {tmp_path / "a/1.jpg": "Zoë", tmp_path / "b/2.JPG": "Bo"}
+    expected = {"a/1.jpg": "Zoë", "b/2.JPG": "Bo"}
     assert read_manifest(tmp_path / "m.csv") == expected
 
 

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -36,6 +38,21 @@ def test_set_epoch_returns_to_a_pass():
     assert list(sampler) == second
 
 
+@pytest.mark.parametrize("each", [2, 4])
+def test_every_choice_of_an_identitys_rows_is_equally_likely(each):
+    sampler = IdentitySampler([0] * 5 + [1, 2, 3], each + 1, each, random_negatives=1)
+    batches = np.stack([sampler.batch(number) for number in range(9000)])
+    counts = np.unique(batches, axis=0, return_counts=True)[1]
+    assert len(counts) == math.comb(5, each) * 3 and counts.std() < 1.5 * counts.mean() ** 0.5
+
+
+def test_a_batch_does_not_depend_on_those_asked_for_before():
+    used, numbers = IdentitySampler(LABELS, 32, 4), (0, 10**12, 700, 1)
+    for number in numbers:
+        used.batch(number)[:] = 0
+        assert np.array_equal(used.batch(number), IdentitySampler(LABELS, 32, 4).batch(number))
+
+
 def test_ranks_share_one_batch():
     shares = [IdentitySampler(LABELS, 32, 4, rank=rank, world_size=3).batch(5) for rank in range(3)]
     assert np.array_equal(np.concatenate(shares), IdentitySampler(LABELS, 32, 4).batch(5))
@@ -47,13 +64,14 @@ def test_every_batch_has_a_triplet_and_no_row_twice(sizes, each, extra):
     rows = IdentitySampler(labels, each + extra, each).batch(extra)
     counts = np.unique(labels[rows], return_counts=True)[1]
     assert len(set(rows)) == len(rows) <= each + extra
-    assert len(counts) >= 2 and counts.max() >= 2
+    assert len(counts) >= 2 and 2 <= counts.max() <= each
 
 
 @pytest.mark.parametrize(
     ("labels", "options", "words"),
     [
         ([0, 1, 2], {}, "0 with two samples"),
+        ([], {}, "0 identities"),
         ([7, 7], {}, "1 identities"),
         ([[0, 1]], {}, "shape"),
         ([0, 0, 1], {"batch_size": 32}, "per_identity is 40"),

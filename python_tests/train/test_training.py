@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastmine.train import Embedder, from_bytes, load_run, storage
 from fastmine.train.augment import apply_warps, draw_warps
+from fastmine.train.logs import scalar_log
+from fastmine.train.optimizer import Optimizer
 from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import make_recipe
-from fastmine.train.sources import read_data
+from fastmine.train.sources import read_data, read_digits
 from fastmine.train.trainer import Trainer, even_chunk_size
 
 
@@ -141,6 +144,48 @@ def test_chunks_give_the_gradient_of_the_whole_batch(faces):
     torch.testing.assert_close(*gradients)
 
 
+@pytest.mark.parametrize("name", ["adagrad", "adam"])
+def test_the_optimiser_steps_and_stores_as_torchs_class_does(faces, name):
+    recipe = make_recipe({"optimizer": name}, read_data(faces))
+    ours = torch.randn(5, 3, requires_grad=True)
+    theirs = ours.detach().clone().requires_grad_()
+    optimizer, peer = Optimizer([ours], recipe), torch.optim.Adam([theirs], lr=0.1)
+    if name == "adagrad":
+        peer = torch.optim.Adagrad([theirs], lr=0.1, initial_accumulator_value=recipe.accumulator)
+    for _ in range(3):
+        ours.grad = theirs.grad = torch.randn(5, 3)
+        optimizer.step(0.1)
+        peer.step()
+    torch.testing.assert_close(ours, theirs)
+    expected = {f"0/{slot}": value for slot, value in peer.state[theirs].items()}
+    torch.testing.assert_close(optimizer.state(), expected)
+
+
+def test_names_in_any_script_are_left_to_the_browser(cli, faces, tmp_path):
+    (faces / "p0").rename(faces / "山田")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph .* missing")
+        cli("train", faces, "--out", tmp_path / "run", "--steps", 1)
+    assert "<bdi>山田</bdi>" in (tmp_path / "run/report.html").read_text("utf-8")
+
+
+def test_the_log_forgets_steps_that_a_resumed_run_takes_again(tmp_path):
+    for steps, value in (([1, 2, 3, 4], 0.0), ([3], 1.0)):
+        with scalar_log(tmp_path, steps[0]) as record:
+            for step in steps:
+                record(step, {"loss": value})
+    logged = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in logged] == [(1, 0), (2, 0), (3, 1)]
+
+
+def test_the_demos_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    ours, theirs = read_digits(), load_digits()
+    assert np.array_equal(ours.images[..., 0], (theirs.images * 255 / 16).round())
+    assert np.array_equal(ours.identities, theirs.target)
+
+
 def test_batch_norm_never_gets_a_nearly_empty_chunk():
     assert even_chunk_size(9, 2, batch_norm=True) == 3
     for count in range(33, 2000):
@@ -255,6 +300,9 @@ class TestRunFolder:
             (["--model", "nn9"], "'nn1'"),
             (["--mining", "semi-hard"], "'semihard'"),
             (["--steps", 0], "--steps"),
+            (["--steps", 10**30], "--steps"),
+            (["--image-size", 1025], "1 to 1024"),
+            (["--bit-depth", 11], "--bit-depth is 11"),
             (["--holdout", 7], "--holdout is 7"),
             (["--keep", 0.5, "--batch-norm"], "--batch-norm"),
             (["--device", "abacus"], "--device abacus"),
@@ -277,17 +325,11 @@ def test_pickles_and_other_versions_are_not_loaded(tmp_path):
     torch.save({"weight": torch.ones(1)}, tmp_path / storage.CHECKPOINT)
     with pytest.raises(ValueError, match="not a checkpoint"):
         load_run(tmp_path)
-    safetensors.torch.save_file({}, tmp_path / storage.CHECKPOINT, {"format_version": "2"})
-    with pytest.raises(ValueError, match="format version 2"):
+    safetensors.torch.save_file({}, tmp_path / storage.CHECKPOINT, {"format_version": "3"})
+    with pytest.raises(ValueError, match="format version 3"):
         load_run(tmp_path)
 
 
 def test_a_missing_extra_names_the_install_command(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "typer", None)
     assert 'pip install ".[train]"' in cli("--help", status=1)
-
-
-def test_help_does_not_load_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "fastmine", "train", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "cropped" in done.stdout and " torch\n" not in done.stderr

@@ -1,0 +1,33 @@
+"""Which images validate a run."""
+
+import numpy as np
+
+ENOUGH_IDENTITIES = 20
+
+
+def can_form_triplets(labels: np.ndarray) -> bool:
+    return 2 <= len(np.unique(labels)) < len(labels)
+
+
+def hold_out(labels: np.ndarray, identities: int | None, seed: int) -> tuple[np.ndarray, str]:
+    """Which rows validate, and what was held out: "identities", "images" or "nothing"."""
+    random = np.random.default_rng(seed)
+    counts = np.bincount(labels)
+    paired = np.flatnonzero(counts > 1)
+    if identities is None and len(paired) >= ENOUGH_IDENTITIES:
+        identities = min(max(len(paired) // 10, 4), 500)
+    if identities:
+        if not 2 <= identities <= len(paired) - 2:
+            raise ValueError(
+                f"--holdout is {identities}, but validation and training each need 2 of the "
+                f"{len(paired)} identities that have two images or more"
+            )
+        return np.isin(labels, random.choice(paired, identities, replace=False)), "identities"
+    held = np.zeros(len(labels), bool)
+    if identities is None:
+        for label in np.flatnonzero(counts >= 4):
+            take = min(max(counts[label] // 5, 2), 500)
+            held[random.choice(np.flatnonzero(labels == label), take, replace=False)] = True
+    if can_form_triplets(labels[held]):
+        return held, "images"
+    return np.zeros_like(held), "nothing"

@@ -1,0 +1,44 @@
+"""The command as a process: what it imports, how it ends, and what it does without memory."""
+
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+HEAVY = {"torch._dynamo", "sympy", "sklearn", "scipy", "triton"}
+
+
+def run(*arguments, **options):
+    command = [sys.executable, "-X", "importtime", "-m", "fastmine", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    return done, {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
+
+
+def test_help_does_not_load_torch():
+    done, imported = run("train", "--help", check=True)
+    assert "cropped" in done.stdout and "typer.main" in imported and "torch" not in imported
+
+
+def test_commands_import_only_what_they_use(faces, tmp_path):
+    done, imported = run("train", "--out", tmp_path / "run", "--steps", 1, check=True)
+    assert "report.html" in done.stdout and "torch" in imported and not imported & HEAVY
+    done, imported = run("evaluate", tmp_path / "run", faces, check=True)
+    assert "MAP@R" in done.stdout and not imported & (HEAVY | {"matplotlib", "tensorboard"})
+
+
+def test_the_exit_status_survives():
+    assert run("train", "--no-such-option")[0].returncode == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+def test_a_model_too_large_for_memory_is_refused_in_words(tmp_path):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+
+    np.savez(tmp_path / "d.npz", x=np.zeros((4, 8, 8), np.uint8), y=[0, 0, 1, 1])
+    options = ["--out", tmp_path / "run", "--model", "nn1", "--image-size", 1024]
+    done, _ = run("train", tmp_path / "d.npz", *options, preexec_fn=cap)
+    assert done.returncode == 1 and "out of memory" in done.stderr
+    assert "Traceback" not in done.stderr and not (tmp_path / "run").exists()
