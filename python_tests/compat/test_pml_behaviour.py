@@ -442,6 +442,27 @@ def test_a_non_finite_row_gives_a_nan_loss(name, mined, bad, p):
     assert getattr(losses, name)(distance=raw(p=p))(rows, LINE_LABELS, indices).isnan()
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize(
+    "distance", [raw(), distances.DotProductSimilarity(normalize_embeddings=False)]
+)
+@pytest.mark.parametrize("miner", ["PairMarginMiner", "MultiSimilarityMiner"])
+@pytest.mark.filterwarnings("error")
+def test_a_non_finite_row_gives_a_nan_loss_on_listed_pairs(miner, distance, bad):
+    rows = ROWS.clone()
+    rows[-1, 0] = bad
+    pairs = tuple(getattr(miners, miner)(distance=distance)(rows, LABELS))
+    assert losses.ContrastiveLoss(distance=distance)(rows, LABELS, pairs).isnan()
+
+
+def test_a_zero_row_keeps_the_triplets_that_the_miner_left_out_from_counting():
+    # The zero row is nearer to the anchor than the positive is, but its cosine is far lower.
+    rows, labels = torch.tensor([[1.0, 0], [1, 2], [0, 0]]), torch.tensor([0, 0, 1])
+    loss = losses.TripletMarginLoss()
+    assert loss(rows, labels) > 0.1
+    assert loss(rows, labels, miners.MultiSimilarityMiner()(rows, labels)) == 0
+
+
 def test_a_misspelt_type_of_triplets_is_refused():
     with pytest.raises(ValueError, match=r"'semi-hard'; choose from .*'semihard'"):
         miners.TripletMarginMiner(type_of_triplets="semi-hard")

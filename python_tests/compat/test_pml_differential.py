@@ -305,6 +305,7 @@ def test_triplets_after_the_multi_similarity_miner_match(
 
 
 @pytest.mark.parametrize("on_host", [True, False], ids=["numpy", "torch"])
+@pytest.mark.parametrize("name", ["NTXentLoss", "ContrastiveLoss"])
 @pytest.mark.parametrize("in_memory", [False, True])
 @pytest.mark.parametrize(
     "miner",
@@ -315,7 +316,7 @@ def test_triplets_after_the_multi_similarity_miner_match(
         ("BatchEasyHardMiner", {"pos_strategy": "all", "neg_strategy": "hard"}),
     ],
 )
-def test_lists_made_in_strips_match(monkeypatch, miner, in_memory, on_host):
+def test_lists_made_in_strips_match(monkeypatch, miner, name, in_memory, on_host):
     monkeypatch.setattr(listing, "_STRIP_ENTRIES", 1)
     monkeypatch.setattr(listing, "_STRIP_ROWS", 7)
     if not on_host:  # the code that serves a GPU
@@ -324,7 +325,7 @@ def test_lists_made_in_strips_match(monkeypatch, miner, in_memory, on_host):
     rows, labels = random_batch(23, 3, 4)
 
     def run(loss_library, miner_library):
-        loss, mining = loss_library.NTXentLoss(), build(miner_library, miner)
+        loss, mining = getattr(loss_library, name)(), build(miner_library, miner)
         if not in_memory:
             return step(loss, mining, labels)
         return lambda x: loss_library.CrossBatchMemory(loss, 3, 30, mining)(x, labels)
@@ -372,3 +373,12 @@ def test_float32_matches(loss, miner):
     rows, labels = random_batch(24, 16, 4, dtype=torch.float32)
     ours, theirs = both((loss, {}), miner and (miner, {}), ("LpDistance", {}))
     assert_same(step(*ours, labels), step(*theirs, labels), rows, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("name", ["TripletMarginLoss", "ContrastiveLoss"])
+@pytest.mark.parametrize("miner", [None, "TripletMarginMiner", "MultiSimilarityMiner"])
+def test_autocast_changes_nothing(name, miner):
+    rows, labels = random_batch(24, 16, 4, dtype=torch.float32)
+    ours, _ = both((name, {}), miner and (miner, {}), ("CosineSimilarity", {}))
+    plain = step(*ours, labels)
+    assert_same(torch.autocast("cpu")(plain), plain, rows)

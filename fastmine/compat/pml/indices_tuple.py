@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...backends.protocol import Batch
 from ..paths import Unfusable
+from .arrays import Array, as_array, library_of
 
 
 def index_columns(indices: Any, batch: Batch) -> list[Tensor]:
@@ -55,11 +56,11 @@ def matrix_is_quicker(batch: Batch, pairs: int) -> bool:
     return 4 * pairs > count * batch.references.shape[0]
 
 
-def count_into(matrix: Tensor, anchors: Tensor, others: Tensor) -> Tensor:
-    """How often each entry of the matrix is listed, in the matrix's type."""
-    entries, counts = others.add(anchors, alpha=matrix.shape[1]), torch.zeros_like(matrix)
-    counts.view(-1).scatter_add_(0, entries, matrix.new_ones(1).expand_as(entries))
-    return counts
+def count_into(matrix: Array, anchors: Tensor, others: Tensor) -> Array:
+    """How often each entry of the matrix is listed."""
+    count, width = matrix.shape
+    entries = as_array(others.add(anchors, alpha=width))
+    return library_of(entries).bincount(entries, minlength=count * width).reshape(count, width)
 
 
 def join_on_anchors(a1: Tensor, p: Tensor, a2: Tensor, n: Tensor) -> tuple[Tensor, ...]:

@@ -71,18 +71,19 @@ def bounded_pairs(batch: Batch, bounds: Bounds, sort_positives: bool = False) ->
         a1, p = _without_own_copies(batch, strip, same)
         a2, n = true_entries(others)
         if sort_positives and len(p):
-            p = p[_order_within_anchors(a1, direction(batch) * d[a1, p])]
+            p = _sorted_within_anchors(a1, p, direction(batch) * d[a1, p])
         parts.append((a1 + start, p, a2 + start, n) if start else (a1, p, a2, n))
     if len(parts) == 1:
         return as_tensors(*parts[0])
     return as_tensors(*map(library_of(d).concatenate, zip(*parts, strict=True)))
 
 
-def _order_within_anchors(anchors: Array, values: Array) -> Array:
+def _sorted_within_anchors(anchors: Array, others: Array, values: Array) -> Array:
     """One sort does for both keys, once the values are squeezed between −½ and ½."""
-    library = library_of(values)
-    values = library.asarray(values, dtype=library.float64)
-    return (anchors + values / (3 * abs(values).max() or 1)).argsort()
+    library, scale = library_of(values), 3 * float(abs(values).max())
+    if not 0 < scale < math.inf:
+        return others
+    return others[(anchors + library.asarray(values, dtype=library.float64) / scale).argsort()]
 
 
 def near_the_hardest(slack: float, d: Array, same: Array, others: Array) -> tuple[Array, Array]:

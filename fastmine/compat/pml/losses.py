@@ -14,6 +14,7 @@ from ...backends.protocol import Batch, PairRule, TripletRule
 from ...ops.distances import distance_matrix
 from ..passthrough import pass_through
 from ..paths import plain_number
+from .arrays import as_array, as_tensors
 from .batches import direction
 from .draws import draw_triplets
 from .indices_tuple import count_into, join_on_anchors, matrix_is_quicker, with_listed, with_pairs
@@ -133,16 +134,16 @@ class ContrastiveLoss(FusedLoss, original.ContrastiveLoss):
             # The backward pass reads them, and by then a memory may have taken its next batch.
             batch = batch._replace(refs=batch.refs.clone())
         matrix = distance_matrix(batch, None)
-        d, (a1, p, a2, n) = matrix.detach(), pairs
-        pull_cost, pulls = terms[0].reduce_hinges(
-            d - rule.positive_margin, count_into(d, a1, p), a1.shape[0]
+        d, (a1, p, a2, n) = as_array(matrix.detach()), pairs
+        pull, pulls = terms[0].reduce_hinges(d - rule.positive_margin, count_into(d, a1, p), len(p))
+        push, pushes = terms[1].reduce_hinges(
+            rule.negative_margin - d, count_into(d, a2, n), len(n)
         )
-        push_cost, pushes = terms[1].reduce_hinges(
-            rule.negative_margin - d, count_into(d, a2, n), a2.shape[0]
-        )
-        # This carries the gradient. It adds 0, or NaN if any distance is not finite.
-        linear = torch.dot(matrix.view(-1), pulls.sub_(pushes).view(-1))
-        return linear - linear.detach() + (pull_cost + push_cost)
+        pulls -= pushes
+        # This sum has the loss's gradient. The loss's value then takes the place of its own.
+        loss = torch.dot(matrix.view(-1), *as_tensors(pulls.reshape(-1)))
+        loss.detach().fill_(pull + push)
+        return loss
 
     def compute_loss(
         self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Any, ref_labels: Any

@@ -3,12 +3,13 @@
 import math
 from typing import Any, NoReturn
 
+import numpy as np
 from pytorch_metric_learning import reducers
-from torch import Tensor
 
 from ...backends.protocol import TOTALS, Batch, PairRule, Reduction, Rule
 from ...ops.loss import Objective, Outcome, fused_loss
 from ..paths import Unfusable, has_hooks, plain_number
+from .arrays import Array, library_of
 
 _MINED, _ACTIVE = TOTALS.index("mined"), TOTALS.index("active")
 _PLAIN: dict[type, Reduction] = {reducers.MeanReducer: "mean", reducers.SumReducer: "sum"}
@@ -78,15 +79,17 @@ class Term:
             margin=rule.margin - self.low, low=max(rule.low, rule.margin - self.high)
         )
 
-    def reduce_hinges(self, excess: Tensor, repeats: Tensor, mined: int) -> tuple[Tensor, Tensor]:
-        """The reduction of each max(0, excess) taken `repeats` times, and its slopes, in place."""
+    def reduce_hinges(self, excess: Array, repeats: Array, mined: int) -> tuple[Array, Array]:
+        """The reduction of each max(0, excess) taken `repeats` times, and its slopes."""
         assert not self.is_bounded
-        slopes = repeats.mul_(excess.relu_().sign())
+        slopes = library_of(excess).asarray(repeats, dtype=excess.dtype)
+        slopes *= excess > 0
         active = int(slopes.sum())
         if self.reducer.collect_stats:
             self._record(mined, active)
         slopes /= max({"sum": 1, "mean": mined, "mean_active": active}[self.reduction], 1)
-        return excess.mul_(slopes).sum(), slopes
+        with np.errstate(invalid="ignore"):  # an infinite distance is meant to give NaN
+            return (excess * slopes).sum(), slopes
 
     def _record(self, mined: int, active: int) -> None:
         self.reducer.losses_size = max(mined, 1)  # no terms count as one zero
