@@ -305,7 +305,7 @@ def test_triplets_after_the_multi_similarity_miner_match(
 
 
 @pytest.mark.parametrize("on_host", [True, False], ids=["numpy", "torch"])
-@pytest.mark.parametrize("name", ["NTXentLoss", "ContrastiveLoss"])
+@pytest.mark.parametrize("name", ["NTXentLoss", "ContrastiveLoss", "TripletMarginLoss"])
 @pytest.mark.parametrize("in_memory", [False, True])
 @pytest.mark.parametrize(
     "miner",

@@ -24,6 +24,10 @@ def library_of(array: Array) -> Any:
     return torch if isinstance(array, Tensor) else np
 
 
+def repeated(array: Array, times: Array) -> Array:
+    return array.repeat_interleave(times) if isinstance(array, Tensor) else array.repeat(times)
+
+
 def true_entries(mask: Array) -> tuple[Array, Array]:
     """Their rows and columns, in row order. numpy searches one axis far faster than two."""
     (columns,) = library_of(mask).where(mask.reshape(-1))

@@ -1,5 +1,6 @@
 """Turns an `indices_tuple` into the lists that the kernels score."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ...backends.protocol import Batch
 from ..paths import Unfusable
-from .arrays import Array, as_array, library_of
+from .arrays import Array, as_array, as_tensors, library_of, repeated
 
 
 def index_columns(indices: Any, batch: Batch) -> list[Tensor]:
@@ -63,15 +64,18 @@ def count_into(matrix: Array, anchors: Tensor, others: Tensor) -> Array:
     return library_of(entries).bincount(entries, minlength=count * width).reshape(count, width)
 
 
-def join_on_anchors(a1: Tensor, p: Tensor, a2: Tensor, n: Tensor) -> tuple[Tensor, ...]:
+def join_on_anchors(pairs: Sequence[Tensor], anchors: int) -> tuple[Tensor, ...]:
     """Every positive pair with every negative pair of its anchor, without comparing them all."""
-    if not (a1.shape[0] and a2.shape[0]):
-        return (a1[:0],) * 3
-    if a1 is a2 and bool((a1[1:] > a1[:-1]).all()):  # one pair of each kind per anchor
-        return a1, p, n
-    a2, order = a2.sort(stable=True)
-    first = torch.searchsorted(a2, a1)
-    sizes = torch.searchsorted(a2, a1, right=True) - first
-    pair = torch.repeat_interleave(sizes)
-    position = torch.arange(len(pair), device=pair.device) + (first - sizes.cumsum(0) + sizes)[pair]
-    return a1[pair], p[pair], n[order][position]
+    a1, p, a2, n = map(as_array, pairs)
+    if not (len(a1) and len(a2)):
+        return (pairs[0][:0],) * 3
+    if pairs[0] is pairs[2] and (a1[1:] > a1[:-1]).all():  # one pair of each kind per anchor
+        return pairs[0], pairs[1], pairs[3]
+    if (a2[1:] < a2[:-1]).any():
+        n = n[as_array(pairs[2].argsort(stable=True))]
+    negatives = library_of(a2).bincount(a2, minlength=anchors)
+    sizes = negatives[a1]
+    # A pair's run of triplets ends with the last negative of its anchor.
+    places = repeated(negatives.cumsum(0)[a1] - sizes.cumsum(0), sizes)
+    places += as_array(torch.arange(len(places), device=pairs[0].device))
+    return as_tensors(repeated(a1, sizes), repeated(p, sizes), n[places])

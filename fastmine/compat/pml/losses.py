@@ -60,7 +60,7 @@ class TripletMarginLoss(FusedLoss, original.TripletMarginLoss):
 
     def _score_listed(self, batch: Batch, columns: Sequence[Tensor], terms: list[Term]) -> Tensor:
         rule = self._rule(EVERY_TRIPLET)
-        triplets = columns if len(columns) == 3 else join_on_anchors(*columns)
+        triplets = columns if len(columns) == 3 else join_on_anchors(columns, len(batch.rows))
         return terms[0].compute(with_listed(batch, *triplets), rule).loss
 
     def _drawn_indices(self, labels: Tensor, ref_labels: Tensor | None, terms: list[Term]) -> Any:
