@@ -25,7 +25,7 @@ class ChunkedForward:
         self.chunks = torch.arange(count).split(chunk_size)
         buffered = [module for module in model.modules() if module._buffers]
         self._embed_chunks(buffered, narrow=True)
-        start, end = self.states[0], _random_state(_devices(model))
+        start, end = self.states[0], _random_state(devices_of(model))
         self._drew_random_numbers = any(not torch.equal(start.random[on], end[on]) for on in end)
         if late := [module for module in _changed(start.buffers) if module not in self._stateful]:
             with rewound(start):  # a buffer that looked constant moved in a later chunk
@@ -33,7 +33,7 @@ class ChunkedForward:
 
     @torch.no_grad()
     def _embed_chunks(self, stateful: list[nn.Module], narrow: bool) -> None:
-        self._stateful, devices, outputs = stateful, _devices(self._model), []
+        self._stateful, devices, outputs = stateful, devices_of(self._model), []
         self.states: list[State] = []
         for rows in self.chunks:
             self.states.append(State(_random_state(devices), _copies(self._stateful)))
@@ -107,11 +107,11 @@ def running_statistics_kept(model: nn.Module) -> Iterator[None]:
                     layer._buffers[name] = buffer
 
 
-def random_state_kept(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    return rewound(State(_random_state(_devices(model)), {}))
+def random_state_kept(devices: set[torch.device]) -> contextlib.AbstractContextManager[None]:
+    return rewound(State(_random_state(devices), {}))
 
 
-def _devices(model: nn.Module) -> set[torch.device]:
+def devices_of(model: nn.Module) -> set[torch.device]:
     return {torch.device("cpu")} | {weight.device for weight in model.parameters()}
 
 

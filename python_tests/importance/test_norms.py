@@ -11,58 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from fastmine import contrastive_loss, per_sample_grad_norms, triplet_loss
 from fastmine.models import SiameseMLP, SmallCNN
 
-N = 3
-
-
-class Wired(nn.Module):
-    """Some named layers, and a function of (self, *inputs) that connects them."""
-
-    def __init__(self, wiring, **layers):
-        super().__init__()
-        self.wiring = wiring
-        for name, layer in layers.items():
-            setattr(self, name, layer)
-
-    def forward(self, *inputs, **named):
-        return self.wiring(self, *inputs, **named)
-
-
-def loss(output):
-    return (output + 0.3).sin().sum()
-
-
-def trainable(model):
-    return [weight for weight in model.parameters() if weight.requires_grad]
-
-
-def length(grads):
-    squares = [grad.to_dense().square().sum() for grad in grads if grad is not None]
-    return torch.stack(squares).sum().sqrt()
-
-
-def one_at_a_time(model, inputs):
-    norms = []
-    for i in range(len(inputs[0])):
-        output = model(*(part[i : i + 1] for part in inputs))
-        norms.append(length(torch.autograd.grad(loss(output), trainable(model), allow_unused=True)))
-    return torch.stack(norms)
-
-
-def randomised(model):
-    """In float64, with no scale of 1 or shift of 0 left to hide a fault."""
-    model = model.double()
-    for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point() and tensor.dim() == 1:
-            tensor.data.uniform_(0.2, 0.8)
-    return model
-
-
-def floats(*shape):
-    return torch.randn(N, *shape, dtype=torch.float64)
-
-
-def tokens(*shape):
-    return torch.randint(6, (N, *shape))
+from .networks import N, Wired, floats, length, loss, one_at_a_time, randomised, tokens, trainable
 
 
 def frozen(model, *names):
@@ -307,24 +256,15 @@ def overwrite_input(m, x):
 
 REFUSED = {
     r"'1.weight'.*PReLU": lambda: mlp(nn.PReLU()),
-    r"'a.weight_\w+'.*GRU": lambda: Wired(lambda m, x: m.a(x)[0], a=nn.GRU(5, 2, bias=False)),
     r"'a.weight'.*other than": lambda: Wired(lambda m, x: m.a(x) @ m.a.weight, a=nn.Linear(5, 2)),
-    r"'scale'.*the model": lambda: Wired(
-        lambda m, x: m.a(x * m.scale), a=mlp(), scale=nn.Parameter(torch.ones(5))
+    r"'a.*does not follow the samples": lambda: Wired(
+        lambda m, x: x + m.a(m.queries), a=nn.Linear(5, 5), queries=torch.ones(N, 5)
     ),
-    r"'queries'": lambda: Wired(
-        lambda m, x: m.a(m.queries), a=mlp(), queries=nn.Parameter(torch.ones(N, 5))
+    r"'table'.*the model": lambda: Wired(
+        lambda m, x: m.a(x + m.table), a=mlp(), table=nn.Parameter(torch.ones(N, 5))
     ),
     r"parametrizations.weight": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 2)),
-    r"'a.*shape \(6, 5\).*3 samples": lambda: Wired(
-        lambda m, x: m.a(torch.cat([x, x])), a=nn.Linear(5, 2)
-    ),
     r"'a.weight'.*in place": lambda: Wired(overwrite_input, a=nn.Linear(5, 5)),
-    r"'a.*another order": lambda: Wired(lambda m, x: m.a(x.flip(0)).flip(0), a=nn.Linear(5, 2)),
-    r"'b.*another order": lambda: Wired(
-        lambda m, x: m.b(m.a(x)[torch.tensor([1, 0, 2])]), a=mlp(), b=nn.Linear(4, 2)
-    ),
-    r"'c.*another order": lambda: Wired(lambda m, x: m.c(torch.cat([x[1:], x[:1]])), c=mlp()),
     r"reentrant": lambda: Wired(
         lambda m, x: m.b(checkpoint(m.a, x.requires_grad_(), use_reentrant=True)),
         a=mlp(),
@@ -337,41 +277,6 @@ REFUSED = {
 def test_layer_that_cannot_be_handled_is_named(message):
     with pytest.raises(ValueError, match=message):
         per_sample_grad_norms(REFUSED[message](), torch.randn(N, 5), loss)
-
-
-@pytest.mark.parametrize("samples", [2, 3, 5])
-@pytest.mark.parametrize(
-    ("wiring", "layer"),
-    [
-        (lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), nn.Linear(4, 2)),
-        (lambda m, x: m.a(m.b(x).transpose(0, 1)), nn.LayerNorm(4)),
-        (lambda m, x: m.a(x.permute(1, 2, 0)), nn.Conv1d(4, 2, 1)),
-        (lambda m, x: m.a(x[..., 0].T.gt(0).long()), nn.Embedding(2, 4)),
-        (lambda m, x: x + m.a(torch.arange(x.shape[1])), nn.Embedding(5, 4)),
-        (lambda m, x: x + m.a(torch.eye(x.shape[1], 4)), nn.Linear(4, 4)),
-    ],
-)
-def test_first_axis_that_is_only_as_long_as_the_batch_is_named(wiring, layer, samples):
-    model = Wired(wiring, a=layer, b=nn.Linear(4, 4))
-    with pytest.raises(ValueError, match=r"layer 'a'.*does not follow the number of samples"):
-        per_sample_grad_norms(model, torch.randn(samples, samples, 4), loss)
-
-
-def test_axis_that_cannot_be_checked_is_named():
-    model = Wired(lambda m, x: m.a(x * torch.ones(N, 1, 1)), a=nn.Linear(5, 2))
-    with pytest.raises(ValueError, match=r"layer 'a'.*failed on a batch of another size"):
-        per_sample_grad_norms(model, torch.randn(N, N, 5), loss)
-
-
-def test_checking_an_axis_leaves_no_trace():
-    model, x = mlp(nn.Dropout(), nn.BatchNorm1d(N)), torch.randn(N, N, 5)
-    torch.manual_seed(0)
-    per_sample_grad_norms(model, x, loss)
-    next_number = torch.rand(())
-    assert model[2].running_mean.eq(0).all()
-    torch.manual_seed(0)
-    model(x)
-    assert torch.rand(()) == next_number
 
 
 def test_model_works_as_before_after_an_error():

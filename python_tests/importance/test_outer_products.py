@@ -5,7 +5,7 @@ import torch
 
 from fastmine.backends.importance import Factor
 from fastmine.importance.kernels import kernels
-from fastmine.importance.terms import gram_is_cheaper
+from fastmine.importance.norms.terms import gram_is_cheaper
 
 SIZES = [(1, 1, 1), (1, 130, 7), (2, 64, 65), (12, 9, 16), (13, 8, 17), (33, 70, 32), (70, 5, 129)]
 

@@ -10,7 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.importance import Factor, ImportanceBackend
+from ...backends.importance import Factor, ImportanceBackend
+from .rows import add_up, gather
+
+_MOST_PULLED_BACK = 2**22  # entries at a time
 
 
 class Window(NamedTuple):
@@ -38,18 +41,44 @@ class Lookup(NamedTuple):
     grads: Tensor  # (samples, steps, features)
 
 
+class Pullback(NamedTuple):
+    """`source` was made from `weight` without the samples, as a table of positions is."""
+
+    source: Tensor
+    weight: Tensor
+    grads: Tensor  # (samples, *source.shape)
+
+    def gradients(self, rows: slice) -> Tensor:
+        grads = self.grads[rows].to(self.source.dtype)
+        (pulled,) = torch.autograd.grad(
+            self.source, self.weight, grads, retain_graph=True, is_grads_batched=True
+        )
+        return pulled.reshape(len(grads), -1).to(self.grads.dtype)
+
+
 # A plain tensor is the gradient itself, (samples, size): for a bias or a scale, that is small.
-Term = Outer | Lookup | Tensor
+Term = Outer | Lookup | Pullback | Tensor
+
+
+def by_sample(term: Term, owners: bytes | None, samples: int) -> Term:
+    """From a term with an entry for each slice of a layer's input, one for each sample."""
+    if owners is None:
+        return term
+    if isinstance(term, Tensor):
+        return add_up(term, owners, samples)
+    if isinstance(term, Pullback):
+        return term._replace(grads=add_up(term.grads, owners, samples))
+    first, grads = (gather(side, owners, samples) for side in term[:2])
+    return Outer(first, grads, term.window) if isinstance(term, Outer) else Lookup(first, grads)
 
 
 def squared_norms(terms: list[Term], backend: ImportanceBackend) -> Tensor | None:
     """‖Σ terms‖² for each sample; None if the terms are of kinds that cannot be added."""
-    plain = [term for term in terms if isinstance(term, Tensor)]
+    plain = [term for term in terms if isinstance(term, (Tensor, Pullback))]
     outers = [term for term in terms if isinstance(term, Outer)]
     lookups = [term for term in terms if isinstance(term, Lookup)]
     if len(plain) == len(terms):
-        total = sum(plain[1:], plain[0])
-        return torch.linalg.vecdot(total, total)
+        return _plain_norms(plain)
     if plain or len({term.window.groups for term in outers}) > 1:
         return None
     if not lookups:
@@ -66,6 +95,20 @@ def gram_is_cheaper(length: int, input_width: int, grad_width: int) -> bool:
     """Half of two T×T products, and the waste along their diagonals, against one D×p product."""
     gram_cost = (length + min(length, 32)) * (input_width + grad_width) / 2
     return length == 1 or gram_cost < input_width * grad_width
+
+
+def _plain_norms(terms: list[Tensor | Pullback]) -> Tensor:
+    def squares(rows: slice) -> Tensor:
+        parts = [term[rows] if isinstance(term, Tensor) else term.gradients(rows) for term in terms]
+        total = sum(parts[1:], parts[0])
+        return torch.linalg.vecdot(total, total)
+
+    for term in terms:
+        if isinstance(term, Pullback):
+            step = max(1, _MOST_PULLED_BACK // term.weight.numel())
+            starts = range(0, len(term.grads), step)
+            return torch.cat([squares(slice(start, start + step)) for start in starts])
+    return squares(slice(None))
 
 
 def _outer_norms(inputs: Factor, grads: Factor, backend: ImportanceBackend) -> Tensor:

@@ -1,11 +1,10 @@
 """For each torch function with parameters, how their gradients follow from its input and output.
 
-A rule takes the function's own arguments. It returns the input, and for each parameter a function
-from (input, gradient of the output) to a term.
+A rule takes the function's own arguments, and describes the layer.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,35 +13,37 @@ from torch import Tensor
 from .terms import Lookup, Outer, Term, Window
 
 TermMaker = Callable[[Tensor, Tensor], Term]
-Layer = tuple[Tensor, list[tuple[Tensor | None, TermMaker]]]
+Makers = list[tuple[Tensor | None, TermMaker]]
 Sizes = int | Sequence[int]
 
 
-class UnsupportedCall(Exception):
-    """Completes the sentence "The layer …"."""
+class Layer(NamedTuple):
+    inputs: Tensor
+    leading_axes: int  # how many of the input's first axes the layer treats slice by slice
+    # For each parameter, a function from (input, gradient of the output) to its term.
+    makers: Makers
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer:
-    _check_batched(input, 2)
-    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
-        raise UnsupportedCall("has a weight or bias of an unusual shape")
-
     def outer(x: Tensor, grad: Tensor) -> Term:
         return Outer(_steps(x, 1), _steps(grad, 1), Window())
 
-    return input, [(weight, outer), (bias, lambda _, grad: _sum_steps(grad, 1))]
+    usual = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
+    makers: Makers = [(weight, outer), (bias, lambda _, grad: _sum_steps(grad, 1))]
+    return Layer(input, input.dim() - 1, makers if usual else [])
 
 
 def _convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Sizes = 1,
+    stride: Makers = list[tuple[Tensor | None, TermMaker]]
+Sizes = 1,
     padding: Sizes | str = 0,
-    dilation: Sizes = 1,
+    dilation: Makers = list[tuple[Tensor | None, TermMaker]]
+Sizes = 1,
     groups: int = 1,
 ) -> Layer:
-    _check_batched(input, weight.dim())
     size = tuple(weight.shape[2:])
 
     def per_axis(value: Sizes) -> tuple[int, ...]:
@@ -60,7 +61,8 @@ def _convolution(
     def outer(x: Tensor, grad: Tensor) -> Term:
         return Outer(x.unsqueeze(1), grad.unsqueeze(1), window)
 
-    return input, [(weight, outer), (bias, lambda _, grad: _sum_spatial(grad))]
+    makers: Makers = [(weight, outer), (bias, lambda _, grad: _sum_spatial(grad))]
+    return Layer(input, int(input.dim() == weight.dim()), makers)
 
 
 def _embedding(
@@ -80,7 +82,7 @@ def _embedding(
             grad = grad.masked_fill((indices == padding_idx % len(weight))[..., None], 0)
         return Lookup(indices, grad)
 
-    return input, [(weight, lookup)]
+    return Layer(input, input.dim(), [(weight, lookup)])
 
 
 def _layer_norm(
@@ -91,13 +93,13 @@ def _layer_norm(
     eps: float = 1e-5,
 ) -> Layer:
     axes = len(normalized_shape)
-    _check_batched(input, axes + 1)
-    return input, _affine(
+    makers = _affine(
         weight,
         bias,
         lambda x: F.layer_norm(x, normalized_shape, eps=eps),
         lambda values: _sum_steps(values, axes),
     )
+    return Layer(input, input.dim() - axes, makers)
 
 
 def _rms_norm(
@@ -107,13 +109,13 @@ def _rms_norm(
     eps: float | None = None,
 ) -> Layer:
     shape = list(normalized_shape)
-    _check_batched(input, len(shape) + 1)
-    return input, _affine(
+    makers = _affine(
         weight,
         None,
         lambda x: F.rms_norm(x, shape, eps=eps),
         lambda values: _sum_steps(values, len(shape)),
     )
+    return Layer(input, input.dim() - len(shape), makers)
 
 
 def _group_norm(
@@ -123,9 +125,8 @@ def _group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Layer:
-    return input, _affine(
-        weight, bias, lambda x: F.group_norm(x, num_groups, eps=eps), _sum_spatial
-    )
+    makers = _affine(weight, bias, lambda x: F.group_norm(x, num_groups, eps=eps), _sum_spatial)
+    return Layer(input, 1, makers)
 
 
 def _tracking_norm(function: Callable[..., Tensor], flag: str, default: bool) -> Callable:
@@ -144,7 +145,7 @@ def _tracking_norm(function: Callable[..., Tensor], flag: str, default: bool) ->
                 return function(x, None, None, **options)
             return function(x, running_mean.to(x.dtype), running_var.to(x.dtype), **options)
 
-        return input, _affine(weight, bias, standardise, _sum_spatial)
+        return Layer(input, 1, _affine(weight, bias, standardise, _sum_spatial))
 
     return rule
 
@@ -154,7 +155,7 @@ def _affine(
     bias: Tensor | None,
     standardise: Callable[[Tensor], Tensor],
     total: Callable[[Tensor], Tensor],
-) -> list[tuple[Tensor | None, TermMaker]]:
+) -> Makers:
     return [
         (weight, lambda x, grad: total(standardise(x).mul_(grad))),
         (bias, lambda _, grad: total(grad)),
@@ -172,11 +173,6 @@ def _sum_steps(values: Tensor, feature_axes: int) -> Tensor:
 
 def _sum_spatial(values: Tensor) -> Tensor:
     return values if values.dim() == 2 else values.sum(tuple(range(2, values.dim())))
-
-
-def _check_batched(input: Tensor, least_axes: int) -> None:
-    if input.dim() < least_axes:
-        raise UnsupportedCall(f"was given shape {tuple(input.shape)}, which has no sample axis")
 
 
 RULES: dict[Callable[..., Any], Callable[..., Layer]] = {

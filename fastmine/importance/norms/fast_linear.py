@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backends import importance_native
-from ..ops.memory import has_memory, readable
+from ...backends import importance_native
+from ...ops.memory import has_memory, readable
+from .calls import in_checkpoint
 
 _LEAST_SIDE = 16
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -19,7 +20,7 @@ _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, inside `per_sample_grad_norms`."""
-    if _WIDE_VECTORS and _is_plain(input, weight, bias) and not _in_checkpoint():
+    if _WIDE_VECTORS and _is_plain(input, weight, bias) and not in_checkpoint():
         return _Linear.apply(input, weight, bias)
     return F.linear(input, weight, bias)
 
@@ -42,15 +43,6 @@ def _is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _is_dense_float32(tensor: Tensor) -> bool:
     dense = tensor.layout is torch.strided and not tensor.is_nested
     return dense and tensor.is_cpu and tensor.dtype is torch.float32 and has_memory(tensor)
-
-
-def _in_checkpoint() -> bool:
-    """A checkpoint runs its layers again with torch's kernels, and needs the same tensors saved."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("they are in use"):
-            return False
-    except RuntimeError:
-        return True
 
 
 class _Linear(torch.autograd.Function):

@@ -1,0 +1,107 @@
+"""One watched forward pass and one backward pass."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...backends.protocol import working_type
+from ...ops.dispatch import resolve
+from ...options import check_backend
+from ..inputs import check_loss, check_model, count_rows, run_model
+from ..kernels import kernels
+from ..replay import running_statistics_kept
+from .calls import tensors_in
+from .guesses import guesses_hold
+from .layout import ChannelsLast
+from .taps import Taps, whole_gradient
+from .terms import Term, squared_norms
+from .tracker import Tracker, Trust
+from .watcher import Watcher
+
+
+@torch.enable_grad()
+def per_sample_grad_norms(
+    model: nn.Module, inputs: Any, loss_fn: Callable[[Any], Tensor], *, backend: str | None = None
+) -> Tensor:
+    """For each sample, the norm of its share of the gradient of `loss_fn(model(inputs))`.
+
+    The shares add up to the gradient. A sample's share is what flows through its own rows of each
+    layer, wherever the model has moved them. It takes one forward and one backward pass, and
+    changes neither `.grad` nor running statistics.
+
+    Args:
+        model: its trainable parameters must belong to linear, convolution, embedding,
+            normalisation, attention or recurrent layers, or be broadcast over the samples. Any
+            other is an error that names it, as is a layer that is given a mixture of samples.
+        inputs: a tensor with a row per sample, or a tuple or dict of them as the model's arguments.
+        loss_fn: maps the model's output to a scalar.
+        backend: "cpu", "triton" or "reference"; None picks the fastest.
+    """
+    check_backend(backend)
+    if backend == "cuda":
+        raise ValueError(
+            "backend='cuda' does not do per-sample norms; use backend='triton' or None"
+        )
+    check_model(model)
+    taps = Taps(model, count_rows(inputs))
+    weights = list(taps.trainable.values())
+    device = weights[0].device
+    native = resolve(backend, device) == "cpu"
+    total = weights[0].new_zeros(taps.samples, dtype=working_type(weights[0]))
+
+    def add(weight: Tensor, terms: list[Term]) -> None:
+        squares = squared_norms(terms, kernels(resolve(backend, weight.device)))
+        if squares is None:
+            taps.refuse(weight, "shares a parameter with a layer of another kind")
+        total.add_(squares.to(device))
+
+    torch.clear_autocast_cache()  # it may hold weights that were cast without a graph
+    with _uncompiled(), running_statistics_kept(model), _unsynchronised(model):
+        if taps.samples == 1:  # then any axis of length 1 might be the samples'
+            loss = check_loss(loss_fn(run_model(model, inputs)))
+            with torch.autocast(device.type, enabled=False):
+                for grad in whole_gradient(loss, weights):
+                    total += grad.to(total).square().sum()
+            return total.sqrt_()
+        loss = _forward(model, inputs, loss_fn, taps, native)
+        with torch.autocast(device.type, enabled=False):
+            taps.backward(loss, add)
+    return total.sqrt_()
+
+
+def _forward(
+    model: nn.Module, inputs: Any, loss_fn: Callable[[Any], Tensor], taps: Taps, native: bool
+) -> Tensor:
+    """The loss, with taps in its graph. A pass that took a wrong chance is made again without."""
+    trust, may_change_layout = Trust.ANY, True
+    while True:
+        tracker, layout = Tracker(inputs, taps.samples, trust), ChannelsLast(may_change_layout)
+        try:
+            with Watcher(tracker, taps, native, layout):
+                output = run_model(model, inputs)
+            if layout.was_used:
+                layout.restore(results := tensors_in(output))
+                if tracker.saw_hidden_code(results):
+                    raise RuntimeError("code out of sight may depend on the layout")
+            if not tracker.is_in_doubt or guesses_hold(model, inputs, taps.samples, trust):
+                return check_loss(loss_fn(output))
+            trust = Trust(trust - 1)
+        except RuntimeError:
+            if not layout.was_used:
+                raise
+            may_change_layout = False
+
+
+def _unsynchronised(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    return getattr(model, "no_sync", contextlib.nullcontext)()
+
+
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """A compiled graph would hide its layers. The compiler is slow to import, so it is not."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()

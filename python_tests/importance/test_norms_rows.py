@@ -1,0 +1,296 @@
+"""Per-sample norms of models that move the samples' rows, or mix them."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastmine import per_sample_grad_norms
+
+from .networks import Wired, loss, one_at_a_time, randomised
+
+SAMPLES = [2, 3, 5, 6]
+
+
+def swap(x):
+    """An order that exchanges the last two rows, and so is its own inverse."""
+    order = torch.arange(len(x))
+    return torch.cat([order[:-2], order[-2:].flip(0)])
+
+
+def swapping(x):
+    return torch.eye(len(x), dtype=x.dtype)[swap(x)]
+
+
+def assigned(x):
+    moved = torch.zeros_like(x)
+    moved[swap(x)] = x
+    return moved
+
+
+def in_place(x):
+    x = x.clone()
+    alias = x.view(x.shape)
+    x[-2:].copy_(x[-2:].flip(0))
+    return x, alias
+
+
+def with_data_replaced(x):
+    x = x.clone()
+    x.data = x.data[swap(x)]
+    return x
+
+
+class Swapped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(x.detach().numpy()[swap(x).numpy()])
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad[swap(grad)]
+
+
+def scripted(source):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.jit.CompilationUnit(f"def function(x):\n    return {source}\n").function
+
+
+# Each is its own inverse.
+MOVES = {
+    "indexing": lambda x: x[swap(x)],
+    "a list": lambda x: x[swap(x).tolist()],
+    "an array": lambda x: x[swap(x).numpy()],
+    "flip": lambda x: x.flip(0),
+    "index_select": lambda x: torch.index_select(x, 0, swap(x)),
+    "gather": lambda x: x.gather(0, swap(x)[:, None].expand_as(x)),
+    "slices": lambda x: torch.cat([x[-1:], x[1:-1], x[:1]]) if len(x) > 1 else x,
+    "stack": lambda x: torch.stack([2 * row for row in x][::-1]),
+    "assignment": assigned,
+    "transposed": lambda x: x.T.flip(1).T,
+    "flattened": lambda x: x.flatten().flip(0).view_as(x),
+}
+MIXTURES = {
+    "a permutation matrix": lambda x: swapping(x) @ x,
+    "one from the right": lambda x: (x.T @ swapping(x)).T,
+    "linear": lambda x: F.linear(x.T, swapping(x)).T,
+    "einsum": lambda x: torch.einsum("ij,jk->ik", swapping(x), x),
+    "addmm": lambda x: torch.addmm(x, swapping(x), x),
+    "sparse": lambda x: torch.sparse.mm(swapping(x).to_sparse(), x),
+    "an operator": lambda x: torch.ops.aten.flip(x, [0]),
+    "a sum of products": lambda x: (swapping(x)[:, :, None] * x).sum(1),
+    "one beside the rows": lambda x: x + (swapping(x)[:, :, None] * x).sum(1),
+    "residual": lambda x: x + (x.T @ swapping(x)).T,
+    "mixup": lambda x: 0.9 * x + 0.1 * x[swap(x)],
+    "where": lambda x: torch.where(x > 0, x, x.roll(1, 0)),
+    "half the columns": lambda x: torch.cat([x[:, :2], x[:, 2:].flip(0)], 1),
+    "another row": lambda x: x - x[0],
+    "cumsum": lambda x: x.cumsum(0),
+    "sort": lambda x: x.sort(0).values,
+    "softmax": lambda x: x.softmax(0),
+    "fft": lambda x: torch.fft.fft(x, dim=0).real,
+    "pad": lambda x: F.pad(x, (0, 0, 1, -1)),
+    "pool": lambda x: F.avg_pool1d(x.T, 3, 1, 1).T,
+    "reshape": lambda x: x.T.reshape(x.shape),
+    "scatter": lambda x: torch.zeros(x.shape).to(x).scatter(0, swap(x)[:, None].expand_as(x), x),
+    "index_add_": lambda x: x.clone().index_add_(0, swap(x), x),
+    "flipud": torch.flipud,
+    "attention over the batch": lambda x: F.scaled_dot_product_attention(x, x, x),
+    "similarities": lambda x: (x @ x.T).softmax(1) @ x,
+    "in place": lambda x: in_place(x)[0],
+    "an alias": lambda x: in_place(x)[1],
+    "a function of its own": Swapped.apply,
+    "TorchScript": scripted("x.flip([0])"),
+}
+
+
+def around(change, *, early=False):
+    def wiring(m, x):
+        return change(m.b(change(x if early else m.a(x).tanh())))
+
+    return randomised(Wired(wiring, a=nn.Linear(5, 5), b=nn.Linear(5, 5)))
+
+
+@pytest.mark.parametrize("samples", SAMPLES)
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("move", MOVES)
+def test_moved_row_still_counts_for_its_sample(move, early, samples):
+    model, x = around(MOVES[move], early=early), torch.randn(samples, 5).double()
+    torch.testing.assert_close(per_sample_grad_norms(model, x, loss), one_at_a_time(model, [x]))
+
+
+@pytest.mark.parametrize("samples", SAMPLES)
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize("mixture", MIXTURES)
+def test_layer_that_is_given_a_mixture_is_named(mixture, early, samples):
+    model = around(MIXTURES[mixture], early=early)
+    for x in (torch.zeros(samples, 5), torch.randn(samples, 5)):
+        if mixture in ("a function of its own", "TorchScript") and not x.any():
+            continue  # equal rows give no sign of a move that is made out of sight
+        with pytest.raises(ValueError, match=r"layer 'b'.*samples"):
+            per_sample_grad_norms(model, x.double(), loss)
+
+
+def test_error_names_the_function_that_mixed():
+    with pytest.raises(ValueError, match="several samples, through matmul"):
+        per_sample_grad_norms(around(lambda x: swapping(x) @ x), torch.randn(4, 5).double(), loss)
+
+
+def test_rows_that_are_not_moved_back_keep_their_samples():
+    layer, x = nn.Linear(5, 2), torch.randn(4, 5)
+    for move in (lambda x: x[swap(x)], with_data_replaced):
+        found = per_sample_grad_norms(Wired(lambda m, x, f=move: m.a(f(x)), a=layer), x, loss)
+        torch.testing.assert_close(found, one_at_a_time(layer, [x]))
+
+
+def filled_step_by_step(m, x):
+    steps = x.new_zeros(x.shape)
+    for time in range(x.shape[1]):
+        steps[:, time] += m.a(x[:, time])
+    return m.norm(steps)
+
+
+def filled_sample_by_sample(m, x):
+    means = torch.zeros(len(x), 4, dtype=x.dtype)
+    for number, row in enumerate(m.norm(x)):
+        means[number] = row.mean(0)
+    return m.a(means)
+
+
+def sorted_by_size(m, x):
+    order = x.sum((1, 2)).argsort()
+    return m.a(m.norm(x)[order])[order.argsort()]
+
+
+def positions(x):
+    return torch.arange(x.shape[1])
+
+
+# On x of (samples, steps, 4), where the steps may be as many as the samples.
+WIRINGS = {
+    "sequence first": lambda m, x: m.norm(m.a(x.transpose(0, 1))).transpose(0, 1),
+    "steps as rows": lambda m, x: m.a(m.norm(x).view(-1, 4)).view(x.shape),
+    "steps as rows, sequence first": lambda m, x: m.a(x.transpose(0, 1).reshape(-1, 4)),
+    "steps as images": lambda m, x: m.conv(x.reshape(-1, 1, 2, 2)),
+    "two views joined": lambda m, x: m.norm(torch.sub(*m.a(torch.cat([x, x.cos()])).chunk(2))),
+    "repeated": lambda m, x: m.a(x.repeat_interleave(2, 0)),
+    "chosen steps": lambda m, x: m.norm(m.a(x[x[..., 0] > x[..., 0].amin(1, True)])),
+    "chosen tokens": lambda m, x: m.table((x[..., 0] > 0).long()[x[..., 1] >= x[:, :1, 1]]),
+    "last step": lambda m, x: m.a(m.norm(x)[torch.arange(len(x)), x[..., 0].argmax(1)]),
+    "sorted": sorted_by_size,
+    "step by step": filled_step_by_step,
+    "sample by sample": filled_sample_by_sample,
+    "products within a sample": lambda m, x: m.norm((m.a(x) @ x.mT).softmax(2) @ x),
+    "einsum within a sample": lambda m, x: m.a(torch.einsum("btd,bte->bde", m.norm(x), x)),
+    "a constant for each sample": lambda m, x: m.a(torch.bmm(x, torch.ones(len(x), 4, 4).to(x))),
+    "along the steps": lambda m, x: m.a(F.pad(x.cumsum(1).sort(1).values, (0, 0, 1, 0)).mean(1)),
+    "through NumPy": lambda m, x: m.norm(m.a(torch.from_numpy(x.numpy() * 2))),
+    "through TorchScript": lambda m, x: m.norm(scripted("x.sin()")(m.a(x))),
+    "looked up": lambda m, x: m.a(torch.eye(4).to(x)[x.argmax(2)]),
+    "positions": lambda m, x: m.a(x + m.table(positions(x))),
+    "positions with an axis": lambda m, x: m.a(x + m.table(positions(x)[None])),
+    "relative positions": lambda m, x: m.a(
+        x[:, None] * m.table((positions(x) - positions(x)[:, None]).abs())
+    ),
+    "a layer on constants": lambda m, x: x * m.a(torch.eye(x.shape[1], 4).to(x)).tanh(),
+    "a scale": lambda m, x: m.a(m.scale * x) / m.temperature,
+    "a slice of a table": lambda m, x: m.a(x.clone().add_(m.table.weight[: x.shape[1]])),
+    "a scale, sequence first": lambda m, x: m.scale.exp() * m.a(x.transpose(0, 1)),
+    "a scale on chosen steps": lambda m, x: m.scale + m.scale.exp() * x[x[..., 0] >= x[:, :1, 0]],
+    "a class token": lambda m, x: m.a(torch.cat([m.scale.expand(len(x), 1, -1), x], 1)),
+    "repeated tokens": lambda m, x: m.a(torch.cat([m.scale.repeat(len(x), 7, 1), x], 1)),
+}
+
+
+@pytest.mark.parametrize(("samples", "steps"), [(1, 3), (2, 2), (3, 3), (4, 4), (5, 3)])
+@pytest.mark.parametrize("wiring", WIRINGS)
+def test_norms_follow_the_rows(wiring, samples, steps):
+    model = Wired(
+        WIRINGS[wiring],
+        a=nn.Linear(4, 4),
+        norm=nn.LayerNorm(4),
+        conv=nn.Conv2d(1, 2, 2),
+        table=nn.Embedding(6, 4),
+        scale=nn.Parameter(torch.ones(4)),
+        temperature=nn.Parameter(torch.tensor(0.7)),
+    )
+    x = torch.randn(samples, steps, 4).double()
+    expected = one_at_a_time(randomised(model), [x])
+    torch.testing.assert_close(per_sample_grad_norms(model, x, loss), expected)
+
+
+def test_list_of_tensors_is_followed():
+    model = Wired(lambda m, rows: m.a(nn.utils.rnn.pad_sequence(rows)), a=nn.Linear(4, 2, False))
+    rows = [torch.randn(steps, 4) for steps in (3, 1, 2)]
+    torch.testing.assert_close(
+        per_sample_grad_norms(model, rows, loss), one_at_a_time(model, [rows])
+    )
+
+
+def test_statistic_of_the_batch_acts_as_in_batch_normalisation():
+    def by_hand(x):
+        return (x - x.mean(0)) / (x.var(0, correction=0) + 1e-5).sqrt()
+
+    layers, x = {"a": nn.Linear(5, 5, False), "b": nn.Linear(5, 2)}, torch.randn(6, 5).double()
+    found, expected = (
+        per_sample_grad_norms(Wired(lambda m, x, f=f: m.b(f(m.a(x))), **layers).double(), x, loss)
+        for f in (by_hand, lambda x: F.batch_norm(x, None, None, training=True))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_mixing_after_the_last_layer_is_part_of_the_loss():
+    layer, x = nn.Linear(5, 3), torch.randn(4, 5)
+    found = per_sample_grad_norms(Wired(lambda m, x: (y := m.a(x)) @ y.T, a=layer), x, loss)
+    torch.testing.assert_close(found, per_sample_grad_norms(layer, x, lambda y: loss(y @ y.T)))
+
+
+def test_checking_a_guess_leaves_no_trace():
+    tower = nn.Sequential(nn.Linear(5, 6), nn.Dropout(), nn.BatchNorm1d(6))
+    model = Wired(lambda m, x: m.b(scripted("x.sin()")(m.a(x))), a=tower, b=nn.Linear(6, 2))
+    x = torch.randn(4, 5)
+    torch.manual_seed(0)
+    per_sample_grad_norms(model, x, loss)
+    next_number = torch.rand(())
+    assert tower[2].running_mean.eq(0).all()
+    assert all(layer.training for layer in model.modules())
+    torch.manual_seed(0)
+    model(x)
+    assert torch.rand(()) == next_number
+
+
+class NeedsRowMajor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        assert x.is_contiguous()
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+def changed_through_a_view(x):
+    x.view(len(x), -1)[:, :7].mul_(3)
+    return x
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.view(len(x), -1),
+        lambda x: F.max_pool2d(x.relu_(), 2).view(len(x), -1),
+        changed_through_a_view,
+        NeedsRowMajor.apply,
+        scripted("x.view([x.size(0), -1])"),
+        lambda x: x.as_strided((len(x), 9), (x[0].numel(), 1)),
+        lambda x: x,
+    ],
+)
+def test_model_never_sees_another_layout(use):
+    model, x = Wired(lambda m, x: use(m.a(x)), a=nn.Conv2d(2, 4, 3)), torch.randn(3, 2, 6, 6)
+    found = per_sample_grad_norms(model, x, lambda y: loss(y.view(len(y), -1)))
+    torch.testing.assert_close(found, one_at_a_time(model, [x]), rtol=1e-4, atol=0)
