@@ -37,11 +37,9 @@ def _convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Makers = list[tuple[Tensor | None, TermMaker]]
-Sizes = 1,
+    stride: Sizes = 1,
     padding: Sizes | str = 0,
-    dilation: Makers = list[tuple[Tensor | None, TermMaker]]
-Sizes = 1,
+    dilation: Sizes = 1,
     groups: int = 1,
 ) -> Layer:
     size = tuple(weight.shape[2:])
