@@ -8,6 +8,7 @@ import re
 import sys
 
 from fastmine.extras import require
+from fastmine.train.allocator import reuse_freed_memory
 
 MEMORY_ADVICE = (
     "Training needs less with a lower --chunk-size or --image-size. An .npz or idx file is read "
@@ -19,6 +20,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Runs a command and raises `SystemExit`. With no `arguments`, it is the process's own."""
     status: list[int] = []
     if arguments is None:
+        reuse_freed_memory()
         # Registered first, it runs after the libraries' own handlers.
         atexit.register(_exit_without_teardown, status)
     status.append(_run(arguments))

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fastmine.train.allocator import reuse_freed_memory
 from fastmine.train.ranks import Ranks
 from fastmine.train.recipe import MODELS, make_recipe
 from fastmine.train.sources import read_data
@@ -51,11 +52,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--batch-size", type=int, default=1800)
+    parser.add_argument("--reuse-memory", action="store_true", help="as `fastmine train` does")
     args = parser.parse_args()
+    if args.reuse_memory:
+        reuse_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         write_images(Path(folder))
         data = read_data(Path(folder))
-        trainer = Trainer(make_recipe(vars(args), data), data, Ranks())
+        options = {"model": args.model, "batch_size": args.batch_size}
+        trainer = Trainer(make_recipe(options, data), data, Ranks())
         trainer.criterion = loss = TimedLoss(trainer.criterion)
         first = next(trainer.model.parameters())
         before, started = first.detach().clone(), time.perf_counter()

@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +22,8 @@ from fastmine.train.text import listed
 log = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 * 2**20
+# Quicker images are all Python, and threads would only fight for the interpreter.
+SECONDS_WORTH_THREADS = 150e-6
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,11 @@ class LabelledImages:
             batch = self.images[rows]
         else:
             batch = np.empty((len(rows), *framing.shape), np.uint8)
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                for place, image in enumerate(pool.map(framing, self.images[rows])):
-                    batch[place] = image
+
+            def fill(place: int) -> None:
+                batch[place] = framing(self.images[rows[place]])
+
+            _for_each(fill, len(rows))
         return torch.from_numpy(batch).permute(0, 3, 1, 2)
 
     def chunks(self, size: int, framing: Framing) -> Iterator[Tensor]:
@@ -72,21 +77,14 @@ class LabelledImages:
         cache = np.empty((len(self) if fits else 0, *framing.shape), np.uint8)
         broken: dict[int, str] = {}
 
-        def check(rows: range) -> int:
-            for row in rows:
-                try:
-                    image = framing(self.images[row])
-                except ValueError as error:
-                    broken[row] = str(error)
-                else:
-                    cache[row : row + 1] = image
-            return len(rows)
+        def check(row: int) -> None:
+            try:
+                cache[row : row + 1] = framing(self.images[row])
+            except ValueError as error:
+                broken[row] = str(error)
 
-        shares = [range(len(self))[start : start + 256] for start in range(0, len(self), 256)]
-        bar = tqdm(total=len(self), desc="Checking images", delay=1, leave=False, disable=None)
-        with bar, ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for done in pool.map(check, shares):
-                bar.update(done)
+        with tqdm(None, "Checking images", len(self), False, delay=1, disable=None) as bar:
+            _for_each(check, len(self), bar.update)
         whole = replace(self, images=cache) if fits else self
         if not broken:
             return whole
@@ -111,3 +109,25 @@ class LabelledImages:
             return self
         each = min(max(20, count // (self.labels.max() + 1)), count // 2)
         return self[np.sort(IdentitySampler(self.labels, count, each, random_negatives=0).batch(0))]
+
+
+def _for_each(
+    work: Callable[[int], None], count: int, report: Callable[[int], object] = lambda done: None
+) -> None:
+    """Does `work` for each image, on torch's number of threads if the first few are slow."""
+
+    def seconds_for(places: range) -> float:
+        started = time.perf_counter()
+        for place in places:
+            work(place)
+        return time.perf_counter() - started
+
+    first, rest = range(count)[:3], range(count)[3:]
+    quickest = min((seconds_for(first[i : i + 1]) for i in first), default=0)
+    report(len(first))
+    threads = torch.get_num_threads() if quickest > SECONDS_WORTH_THREADS else 1
+    size = min(len(rest) // (4 * threads) + 1, 256)
+    shares = [rest[start : start + size] for start in range(0, len(rest), size)]
+    with ThreadPoolExecutor(threads) as pool:
+        for share, _ in zip(shares, pool.map(seconds_for, shares), strict=True):
+            report(len(share))

@@ -12,19 +12,22 @@ UNSIGNED_BYTES = b"\x00\x00\x08"
 
 def read_idx(path: Path) -> np.ndarray:
     """The uint8 array in one idx file."""
-    raw = path.read_bytes()
-    if path.suffix.lower() == ".gz":
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
         try:
-            raw = gzip.decompress(raw)
-        except (OSError, EOFError, zlib.error) as error:
+            start = file.read(4)
+            sizes = file.read(4 * start[3]) if len(start) == 4 else b""
+            if start[:3] != UNSIGNED_BYTES or not sizes or len(sizes) != 4 * start[3]:
+                raise ValueError(f"{path} is not an idx file of unsigned bytes")
+            shape, values = np.frombuffer(sizes, ">u4").tolist(), bytearray()
+            # In pieces, so that neither a false header nor a long tail can fill the memory.
+            while len(values) <= math.prod(shape) and (piece := file.read(2**20)):
+                values += piece
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"{path} is not a whole gzip file: {error}") from error
-    if len(raw) < 4 or raw[:3] != UNSIGNED_BYTES or len(raw) < 4 + 4 * raw[3]:
-        raise ValueError(f"{path} is not an idx file of unsigned bytes")
-    shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
-    values = np.frombuffer(raw, np.uint8, offset=4 + 4 * len(shape))
-    if len(values) != math.prod(shape):
-        raise ValueError(f"{path} holds {len(values)} values but its header says {shape}")
-    return values.reshape(shape).copy()
+    if not 0 < len(values) == math.prod(shape):
+        held = "more" if len(values) > math.prod(shape) else len(values)
+        raise ValueError(f"{path} holds {held} values but its header says {shape}")
+    return np.frombuffer(values, np.uint8).reshape(shape)
 
 
 def find_idx(folder: Path, split: str, kind: str) -> Path | None:

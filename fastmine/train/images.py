@@ -29,6 +29,8 @@ def decode(source: ImageLike, *, all_bits: bool = True) -> Decoded:
             with Image.open(source) as opened:
                 colour = deep_colour(source, opened) if all_bits else None
                 return decode(opened, all_bits=all_bits) if colour is None else colour
+        except MemoryError:
+            raise
         # Pillow's decoders raise many unrelated types on damaged files.
         except Exception as error:
             unknown = isinstance(error, Image.UnidentifiedImageError)

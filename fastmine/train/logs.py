@@ -1,6 +1,6 @@
 """The run's TensorBoard log: one record a step.
 
-Torch's writer hands every single number to a thread, which costs a small network 5% of its time.
+Torch's writer hands every single number to a thread, which a small network's step feels.
 """
 
 import time

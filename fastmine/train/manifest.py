@@ -1,8 +1,10 @@
 """A CSV file of image paths and labels."""
 
 import csv
+import functools
 import io
 import re
+import unicodedata
 from pathlib import Path
 
 from fastmine.train.images import has_image_suffix
@@ -12,6 +14,9 @@ LABEL_HEADINGS = ("label", "identity", "person", "class", "subject")
 PATH_HEADINGS = ("path", "filepath", "imagepath", "file", "filename", "image")
 # Few names need pathlib, which is slow: those with a root, a drive, "./" or "//".
 UNTIDY = re.compile(r"^/|:|\./|//")
+# What programs write for a missing value, and spreadsheets for a long number that they rounded.
+LOST_LABEL = re.compile(r"NaN|nan|#?N/A|n/a|NULL|null|#[A-Z/0]+[!?]|\d([.,]\d+)?E\+\d+")
+WHOLE_NUMBER = re.compile(r"([1-9]\d{0,2}(?:[ ,.']\d{3})+|\d+)(?:[.,]0+)?")
 
 Row = tuple[int, list[str]]
 
@@ -27,14 +32,14 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[str, str]:
     candidates = _headed(heading, LABEL_HEADINGS, others) or others
     if need_labels and len(candidates) != 1:
         raise ValueError(
-            f"{path} has {len(candidates)} columns that could hold the labels; "
+            f"{path} has {len(candidates) or 'no filled'} columns that could hold the labels; "
             "it needs one, headed 'label'"
         )
     label_column = candidates[0] if len(candidates) == 1 else -1
 
     labels: dict[str, str] = {}
     spellings: dict[str, str] = {}
-    problems, folder = [], path.parent
+    problems, folder, loose = [], path.parent, functools.cache(_loosely)
     for line, row in rows:
         cells = dict(enumerate(row))
         name = cells.get(path_column, "")
@@ -45,11 +50,13 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[str, str]:
             problems.append(f"line {line}: {name!r} is not the name of an image file")
         elif need_labels and not label:
             problems.append(f"line {line}: {name} has no label")
+        elif need_labels and LOST_LABEL.fullmatch(label):
+            problems.append(f"line {line}: {label!r} looks like a lost label; restore or rename it")
         elif heading and any(row[len(heading) :]):
             problems.append(f"line {line}: more cells than headings; quote the cell that was split")
         elif (first := labels.setdefault(_normal_name(folder, name), label)) != label:
             problems.append(f"line {line}: {name} is labelled both {first!r} and {label!r}")
-        elif (first := spellings.setdefault(_loosely(label), label)) != label:
+        elif (first := spellings.setdefault(loose(label), label)) != label:
             problems.append(
                 f"line {line}: is {label!r} the same as {first!r}? Spell them alike, or rename one"
             )
@@ -117,6 +124,7 @@ def _normal_name(folder: Path, name: str) -> str:
 
 def _loosely(label: str) -> str:
     """Equal for labels that may be one identity typed two ways. 'a' and 'A' are two letters."""
-    if "." in label:
-        label = re.sub(r"^(\d+)\.0+$", r"\1", label)
+    label = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
+    if number := WHOLE_NUMBER.fullmatch(label):
+        return re.sub(r"\D", "", number[1])
     return label.casefold() if len(label) > 1 else label

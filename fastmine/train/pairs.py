@@ -68,7 +68,8 @@ def _cells(line: str) -> list[str]:
     """Spaces separate only where nothing else does, so that names may hold them."""
     separator = next((mark for mark in "\t;,|" if mark in line), None)
     cells = (composed(cell.strip().strip('"')) for cell in line.split(separator))
-    return [cell for cell in cells if cell]
+    # A table with empty cells is often saved with its whole numbers as 4.0.
+    return [cell.removesuffix(".0") if cell[:-2].isdecimal() else cell for cell in cells if cell]
 
 
 def locate_pairs(pairs: list[ListedPair], data: LabelledImages) -> Pairs:

@@ -45,14 +45,14 @@ def overview(history: History, embeddings: Tensor, groups: list[Group]) -> bytes
     for group, part in zip(groups, points.split([len(g.rows) for g in groups]), strict=True):
         scatter.scatter(part[:, 0].numpy(), part[:, 1].numpy(), s=12, color=group.colour)
     scatter.set(title=f"Validation embedding, {len(groups)} identities (MDS)", xticks=[], yticks=[])
-    # Names that the font lacks would be drawn as boxes. The report's own key leaves them to the
-    # browser.
-    names = [group.name[:20] for group in groups]
-    if set(map(ord, "".join(names))) <= _font_characters():
+    if font_has(groups):
+        names = [group.name[:20] for group in groups]
         legend = figure.legend(scatter.collections, names, loc="center right", frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
         figure.subplots_adjust(right=0.99 - legend.get_window_extent().width / figure.bbox.width)
+    else:
+        scatter.set(xlabel="The identities are named in report.html")
     return _png(figure)
 
 
@@ -67,9 +67,10 @@ def flattened(rows: Tensor, rounds: int = 60) -> Tensor:
     return points
 
 
-def _font_characters() -> set[int]:
+def font_has(groups: list[Group]) -> bool:
+    """Whether a chart can show their names. If not, the report leaves them to the browser."""
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    return set(font.get_charmap())
+    return {ord(letter) for group in groups for letter in group.name} <= font.get_charmap().keys()
 
 
 def curves(history: History) -> bytes:

@@ -61,7 +61,9 @@ class Recipe:
         if self.bit_depth not in (None, *DEPTHS):
             raise ValueError(f"--bit-depth is {self.bit_depth} but must be one of {DEPTHS}")
         least = {"chunk_size": 1, "steps": 1, "seed": 0, "per_identity": 2, "offline_every": 0}
-        least |= {"batch_size": 2 * self.per_identity, "offline_subset": 2 * self.per_identity}
+        least["batch_size"] = 2 * self.per_identity
+        if self.offline_every:
+            least["offline_subset"] = 2 * self.per_identity
         for name, bound in least.items():
             if check_count(flag(name), getattr(self, name), bound) >= 2**63:
                 raise ValueError(f"{flag(name)} is {getattr(self, name)} but must be below 2⁶³")

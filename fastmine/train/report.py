@@ -12,7 +12,7 @@ from fastmine.train import review
 from fastmine.train.dataset import LabelledImages
 from fastmine.train.embedder import Embedder
 from fastmine.train.images import in_bytes
-from fastmine.train.plots import Group
+from fastmine.train.plots import Group, font_has
 from fastmine.train.summary import ROWS
 
 
@@ -45,7 +45,7 @@ def render(
         figures=figures,
         rows=ROWS,
         charts=charts,
-        groups=groups,
+        key=[] if font_has(groups) else groups,
         reviewed=len(data),
         card=card,
         triplets=review.hardest_triplets(embeddings, labels, 9),

@@ -85,6 +85,12 @@ def test_broken_images_are_all_named_or_skipped(faces):
     assert np.array_equal(kept.images[-1], GREY(faces / kept.names[-1]))
 
 
+def test_threads_decode_the_same_pixels(faces, monkeypatch):
+    monkeypatch.setattr(dataset, "SECONDS_WORTH_THREADS", 0)
+    data = read_data(faces)
+    assert np.array_equal(data.checked(GREY).images, [GREY(file) for file in data.images])
+
+
 def test_data_too_large_to_keep_is_read_when_needed(faces, monkeypatch):
     kept = read_data(faces).checked(GREY)
     monkeypatch.setattr(dataset, "CACHE_BYTES", 100)
@@ -100,6 +106,7 @@ def test_data_too_large_to_keep_is_read_when_needed(faces, monkeypatch):
         "a/1.jpg,Zoë\nb/2.JPG,Bo\n",
         '\ufeffFaces, spring\r\n\r\nLabel;File Name\r\n Zoë ;a\\1.jpg\r\n;\r\n"Bo";b\\2.JPG\r\n',
         "\tpath\tage\tperson\n0\ta/1.jpg\t30\tZoe\u0308\n1\tb/2.JPG\t41\tBo\n",
+        "./a//1.jpg,Zoë\na/1.jpg,Zoë\n.\\b\\2.JPG,Bo\n",
         "Bild,Wer,\na/1.jpg,Zoë,\na/1.jpg,Zoë,\nb/2.JPG,Bo,\n",
     ],
 )
@@ -115,6 +122,11 @@ def test_manifests_as_people_save_them(tmp_path, text):
         (b"1.jpg,ada\n2.jpg,\n", "line 2: 2.jpg has no label"),
         (b"1.jpg,ada\n1.jpg,bo\n", "labelled both"),
         (b"1.jpg,ada\n2.jpg,Ada\n", "'Ada' the same as 'ada'"),
+        (b"1.jpg;1001\n2.jpg;1 001\n", "'1 001' the same as '1001'"),
+        (b"1.jpg,12\n2.jpg,12.0\n", "'12.0' the same as '12'"),
+        ("1.jpg,ada\n2.jpg,ada\u200b\n".encode(), "the same as 'ada'"),
+        (b"1.jpg,ada\n2.jpg,#N/A\n", "line 2: '#N/A' looks like a lost label"),
+        (b"1.jpg,1.23457E+11\n", "lost label"),
         (b"1.jpg,ada,30\n", "2 columns"),
         (b"path,label\n1.jpg,Smith, Ada\n", "more cells than headings"),
         (b"path,label\n1,ada\n2.jpg,ada\n", "line 2: '1' is not"),
@@ -169,6 +181,10 @@ def test_idx_files(tmp_path):
     (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(images[:-1]))
     with pytest.raises(ValueError, match="63 values"):
         read_data(tmp_path, "test")
+    # The broken end is never reached.
+    (tmp_path / "t10k-images-idx3-ubyte.gz").write_bytes(gzip.compress(images + bytes(2**22))[:-9])
+    with pytest.raises(ValueError, match="more values"):
+        read_data(tmp_path, "test")
 
 
 PAIRS = "2\t1\np0\t1\t2\np0\t1\tp1\t3\np7\t5\t6\np2\t1\tp3\t1\n"
@@ -181,6 +197,12 @@ def test_pairs_find_their_images_and_folds(faces, separator):
     assert pairs.rows.tolist() == [[0, 1], [0, 8], [46, 47], [12, 18]]
     assert pairs.same.tolist() == [True, False, True, False]
     assert pairs.folds.tolist() == [0, 0, 1, 1]
+
+
+def test_pairs_saved_from_a_table_of_floats(tmp_path):
+    (tmp_path / "p.csv").write_text("1.0,,,\nada,1.0,2,\nada,1.0,bo,3.0\n")
+    sides = [pair[:2] for pair in read_pairs(tmp_path / "p.csv")]
+    assert sides == [(("ada", 1), ("ada", 2)), (("ada", 1), ("bo", 3))]
 
 
 @pytest.mark.parametrize(
