@@ -37,13 +37,13 @@ class Factor(NamedTuple):
         """Two int64 tables: entry (t, d) lies positions[t] + features[d] past a matrix's start."""
         shape, strides, split = self.view.shape, self.view.stride(), 2 + self.position_axes
         return (
-            _offsets(shape[2:split], strides[2:split], self.view.device),
-            _offsets(shape[split:], strides[split:], self.view.device),
+            offset_table(shape[2:split], strides[2:split], self.view.device),
+            offset_table(shape[split:], strides[split:], self.view.device),
         )
 
 
-@functools.lru_cache(maxsize=1024)
-def _offsets(shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> Tensor:
+@functools.lru_cache(maxsize=256)
+def offset_table(shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> Tensor:
     table = torch.zeros(1, dtype=torch.int64, device="cpu")
     for size, stride in zip(shape, strides, strict=True):
         table = (table[:, None] + stride * torch.arange(size, device="cpu")).flatten()

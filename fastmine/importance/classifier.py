@@ -1,12 +1,14 @@
 """The importance score of a classifier's sample."""
 
+import torch
 from torch import Tensor
 
+from ..backends import importance_native
 from ..backends.importance import IGNORED_TARGET
 from ..backends.protocol import working_type
-from ..checks import check_indices, check_length, check_rows
+from ..checks import MAX_WIDTH, check_indices, check_length, check_rows
 from ..ops.dispatch import available_backends, load, resolve
-from ..ops.memory import readable
+from ..ops.memory import has_memory, readable
 from ..options import check_backend
 from .kernels import kernels
 
@@ -17,6 +19,10 @@ def classifier_scores(logits: Tensor, targets: Tensor, *, backend: str | None = 
     A target of −100 is ignored, as in torch, and scores 0. Any other that is not a class is an
     error on the CPU, and scores NaN on a GPU, where a check would stall the queue.
     """
+    if backend is None and _is_plain(logits, targets):  # the checks would take most of the time
+        scores, valid = importance_native.scores_and_validity(logits, targets)
+        if valid:
+            return scores
     check_backend(backend)
     check_rows("logits", logits)
     check_indices("targets", targets, getattr(targets, "device", logits.device))
@@ -33,6 +39,28 @@ def classifier_scores(logits: Tensor, targets: Tensor, *, backend: str | None = 
     if scores.is_cpu and scores.sum().isnan():
         _check_classes(targets, logits.shape[1])
     return scores
+
+
+def _is_plain(logits: Tensor, targets: Tensor) -> bool:
+    """Whether the CPU kernel can read the arguments as they are."""
+    if type(logits) is not Tensor or type(targets) is not Tensor:
+        return False
+    try:
+        rows, classes = logits.shape
+        return (
+            logits.is_cpu
+            and targets.is_cpu
+            and targets.shape == (rows,)
+            and 0 < classes <= MAX_WIDTH
+            and logits.dtype in importance_native.LOGIT_TYPES
+            and targets.dtype is torch.int64
+            and logits.is_contiguous()
+            and targets.is_contiguous()
+            and has_memory(logits)
+            and has_memory(targets)
+        )
+    except (ValueError, RuntimeError):  # not a matrix, or not a dense one
+        return False
 
 
 def _check_classes(targets: Tensor, classes: int) -> None:

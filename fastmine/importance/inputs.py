@@ -4,9 +4,11 @@ A tuple is the model's positional arguments, and a mapping is its keyword argume
 is its one argument.
 """
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -42,11 +44,14 @@ def run_model(model: Callable[..., Any], inputs: Any) -> Any:
     return model(**inputs) if isinstance(inputs, Mapping) else model(*_positional(inputs))
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Any) -> list[nn.Parameter]:
+    """Returns the trainable parameters."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if not weights:
         raise ValueError("model has no parameter that requires a gradient")
+    return weights
 
 
 def check_loss(loss: Any) -> Tensor:
@@ -56,6 +61,18 @@ def check_loss(loss: Any) -> Tensor:
     if not loss.requires_grad:
         raise ValueError("the result of loss_fn has no gradient with respect to the model's output")
     return loss
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """For a backward pass, which follows the types of the forward one."""
+    if torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def unsynchronised(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Keeps `DistributedDataParallel` from averaging the gradients of this pass."""
+    return getattr(model, "no_sync", contextlib.nullcontext)()
 
 
 def _positional(inputs: Any) -> tuple[Any, ...]:

@@ -26,23 +26,32 @@ Factor factor(const FactorFields& fields) {
 
 template <class T>
 void norms(int threads, FactorFields inputs, FactorFields grads, int64_t samples, int64_t groups,
-           int64_t length, bool gram, double cancelled, Address squares) {
-  const OuterProducts problem{factor(inputs), factor(grads), samples,  groups,
-                              length,         gram,          cancelled};
-  outer_product_norms(Team{parallel_for, threads, {}}, problem, at<T>(squares));
+           int64_t length, bool gram, bool biased, double cancelled, Address squares) {
+  const OuterProducts problem{factor(inputs), factor(grads), samples, groups,
+                              length,         gram,          biased,  cancelled};
+  add_outer_product_norms(Team{parallel_for, threads, {}}, problem, at<T>(squares));
 }
 
 template <class T>
-void classifier(int threads, Address logits, Address targets, int64_t rows, int64_t classes,
-                Address scores) {
-  classifier_scores(Team{parallel_for, threads, {}}, at<T>(logits), at<int64_t>(targets), rows,
-                    classes, at<T>(scores));
+void scales(int threads, Address inputs, Address grads, int64_t samples, int64_t length,
+            int64_t channels, int64_t groups, bool centred, bool biased, double eps,
+            Address squares) {
+  add_scale_norms(Team{parallel_for, threads, {}},
+                  {samples, length, channels, groups, centred, biased, eps}, at<T>(inputs),
+                  at<T>(grads), at<T>(squares));
 }
 
+bool classifier(int threads, int type, Address logits, Address targets, int64_t rows,
+                int64_t classes, Address scores) {
+  return classifier_scores(Team{parallel_for, threads, {}}, Logits(type), at<void>(logits),
+                           at<int64_t>(targets), rows, classes, at<void>(scores));
+}
+
+template <class T>
 void product(int threads, FactorFields rows, int64_t count, FactorFields weight, int64_t outputs,
              Address bias, Address out) {
-  linear(Team{parallel_for, threads, {}}, factor(rows), count, factor(weight), outputs,
-         at<float>(bias), at<float>(out));
+  linear(Team{parallel_for, threads, {}}, factor(rows), count, factor(weight), outputs, at<T>(bias),
+         at<T>(out));
 }
 
 }  // namespace
@@ -51,11 +60,13 @@ PYBIND11_MODULE(importance, module) {
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
   module.def("use_threads",
              [](Address address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
-  module.def("outer_product_norms_float", norms<float>, unlocked);
-  module.def("outer_product_norms_double", norms<double>, unlocked);
-  module.def("linear_float", product, unlocked);
-  module.def("classifier_scores_float", classifier<float>, unlocked);
-  module.def("classifier_scores_double", classifier<double>, unlocked);
+  module.def("add_outer_product_norms_float", norms<float>, unlocked);
+  module.def("add_outer_product_norms_double", norms<double>, unlocked);
+  module.def("add_scale_norms_float", scales<float>, unlocked);
+  module.def("add_scale_norms_double", scales<double>, unlocked);
+  module.def("linear_float", product<float>, unlocked);
+  module.def("linear_double", product<double>, unlocked);
+  module.def("classifier_scores", classifier, unlocked);
 }
 
 }  // namespace fastmine

@@ -1,9 +1,14 @@
 // ‖softmax(z) − one-hot(y)‖ = √(R² + Q) / (R + e_y), where e = exp(z − max z), and R and Q are the
 // sums of e and e² over the classes other than y.
 //
-// A row is read twice, the second time from cache, and no probability is stored. 1 − p is never
-// formed, so a confident row's small score is accurate relative to itself.
+// Short rows are turned on their side, one to a lane, so that nothing is summed across lanes.
+// A long row is read twice, the second time from cache, and no probability is stored. 1 − p is
+// never formed, so a confident row's small score is accurate relative to itself.
+#include <bit>
+
+#include "cpu/buffer.h"
 #include "cpu/exponential.h"
+#include "cpu/tile.h"
 #include "kernels.h"
 
 namespace fastmine {
@@ -11,6 +16,35 @@ namespace {
 
 constexpr int64_t kIgnoredTarget = -100;
 constexpr int64_t kRun = 2048;  // classes summed in T before the sums move to double
+constexpr int64_t kShortRow = 192;
+
+struct Float16 {
+  uint16_t bits;
+  explicit operator float() const {
+    const uint32_t size = uint32_t(bits & 0x7fff) << 13, sign = uint32_t(bits & 0x8000) << 16;
+    const uint32_t scaled = std::bit_cast<uint32_t>(std::bit_cast<float>(size) * 0x1p112f);
+    return std::bit_cast<float>(sign | scaled | (size >= 0x7c00 << 13 ? 0x7f800000 : 0));
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+  explicit operator float() const { return std::bit_cast<float>(uint32_t(bits) << 16); }
+};
+
+FASTMINE_INLINE Vec<float> exp_of(Vec<float> x) { return exp_nonpositive(x); }
+
+// As for floats, with a series that is good to the last digit or two.
+FASTMINE_INLINE Vec<double> exp_of(Vec<double> x) {
+  constexpr double kRounder = 0x1.8p52, kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
+  const Vec<double> shifted = fma(x, splat(1.4426950408889634), splat(kRounder));
+  const Vec<double> n = shifted - kRounder;
+  const Vec<double> r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
+  double factorial = 6227020800;  // 13!
+  Vec<double> series = splat(1 / factorial);
+  FASTMINE_UNROLL for (int k = 13; k > 0; --k) series = fma(series, r, splat(1 / (factorial /= k)));
+  return x < -708.0 ? Vec<double>{} : series * (Vec<double>)(((Vec<uint64_t>)shifted + 1023) << 52);
+}
 
 template <class T>
 FASTMINE_INLINE Vec<T> load_logits(const T* from, int64_t count) {
@@ -19,9 +53,7 @@ FASTMINE_INLINE Vec<T> load_logits(const T* from, int64_t count) {
 }
 
 template <class T>
-T score(const T* logits, int64_t target, int64_t classes) {
-  if (target == kIgnoredTarget) return 0;
-  if (target < 0 || target >= classes) return std::numeric_limits<T>::quiet_NaN();
+T long_row(const T* logits, int64_t target, int64_t classes) {
   Vec<T> highest = splat(-kInfinity<T>);
   each_vector<kLanes<T>>(classes, [&](int64_t start, int64_t count) {
     highest = vmax(highest, load_logits(logits + start, count));
@@ -33,8 +65,8 @@ T score(const T* logits, int64_t target, int64_t classes) {
   for (int64_t first = 0; first < classes; first += kRun) {
     Vec<T> sum{}, squares{};
     each_vector<kLanes<T>>(std::min(kRun, classes - first), [&](int64_t start, int64_t count) {
-      Vec<T> e = exp_nonpositive(load_logits(logits + first + start, count) - top);
-      const uint64_t lane = target - first - start;
+      Vec<T> e = exp_of(load_logits(logits + first + start, count) - top);
+      const uint64_t lane = uint64_t(target) - first - start;
       if (lane < kLanes<T>) {
         own = iota<T>() == T(lane) ? e : Vec<T>{};
         e -= own;
@@ -48,23 +80,73 @@ T score(const T* logits, int64_t target, int64_t classes) {
   return std::sqrt(rest * rest + rest_squares) / (rest + lane_sum(own));
 }
 
-}  // namespace
-
 template <class T>
-void classifier_scores(const Team& team, const T* logits, const int64_t* targets, int64_t rows,
-                       int64_t classes, T* scores) {
-  const int64_t padded = round_up(classes, 64);
-  team.sized_for(12.0 * rows * padded)
-      .run_ranges(rows, ceil_div(16384, padded), [&](int64_t begin, int64_t end, int) {
-        for (int64_t row = begin; row < end; ++row) {
-          scores[row] = score(logits + row * classes, targets[row], classes);
-        }
-      });
+Vec<T> short_rows(const T* logits, const int64_t* targets, int64_t rows, int64_t classes) {
+  Vec<T> columns[kShortRow], top = splat(-kInfinity<T>), wanted{};
+  each_vector<kLanes<T>>(classes, [&](int64_t start, int64_t count) {
+    transpose_block(logits + start, classes, rows, count, [&](int k, Vec<T> column) {
+      columns[start + k] = column;
+      top = vmax(top, column);
+    });
+  });
+  for (int64_t row = 0; row < rows; ++row) wanted[row] = targets[row];
+  Vec<T> rest{}, squares{}, own{}, number{};
+  for (int64_t k = 0; k < classes; ++k, number += 1) {
+    const Vec<T> e = exp_of(columns[k] - top), other = wanted == number ? Vec<T>{} : e;
+    own += e - other;
+    rest += other;
+    squares = fma(other, other, squares);
+  }
+  // Dividing by the sum first keeps the square of a tiny one from vanishing.
+  const Vec<T> spread = rest > 0 ? squares / rest / rest : Vec<T>{};
+  return vsqrt(1 + spread) * rest / (rest + own);
 }
 
-template void classifier_scores(const Team&, const float*, const int64_t*, int64_t, int64_t,
-                                float*);
-template void classifier_scores(const Team&, const double*, const int64_t*, int64_t, int64_t,
-                                double*);
+template <class Stored, class T>
+bool all_rows(const Team& whole_team, const void* data, const int64_t* targets, int64_t rows,
+              int64_t classes, void* results) {
+  constexpr bool is_widened = !std::is_same_v<Stored, T>;
+  const int64_t together = classes <= kShortRow ? kLanes<T> : 1, cost = classes + 8;
+  const Team team = whole_team.sized_for(12.0 * rows * cost);
+  const int64_t scratch_stride = round_up(together * classes, 64);
+  const auto scratch = is_widened ? Buffer<T>(team.size * scratch_stride) : Buffer<T>();
+  std::atomic<bool> valid{true};
+  const int64_t step = round_up(ceil_div(8192, cost), together);
+  team.run_ranges(rows, step, [&](int64_t begin, int64_t end, int worker) {
+    T* scores = static_cast<T*>(results);
+    for (int64_t row = begin; row < end; row += together) {
+      const int64_t count = std::min(together, end - row);
+      const Stored* stored = static_cast<const Stored*>(data) + row * classes;
+      const T* logits = reinterpret_cast<const T*>(stored);
+      if constexpr (is_widened) {
+        T* wide = scratch + worker * scratch_stride;
+        for (int64_t i = 0; i < count * classes; ++i) wide[i] = T(stored[i]);
+        logits = wide;
+      }
+      if (together == 1) {
+        scores[row] = long_row(logits, targets[row], classes);
+      } else {
+        store_first(scores + row, short_rows(logits, targets + row, count, classes), count);
+      }
+    }
+    for (int64_t row = begin; row < end; ++row) {
+      if (uint64_t(targets[row]) < uint64_t(classes)) continue;
+      const bool ignored = targets[row] == kIgnoredTarget;
+      scores[row] = ignored ? 0 : std::numeric_limits<T>::quiet_NaN();
+      if (!ignored) valid = false;
+    }
+  });
+  return valid;
+}
+
+}  // namespace
+
+bool classifier_scores(const Team& team, Logits type, const void* logits, const int64_t* targets,
+                       int64_t rows, int64_t classes, void* scores) {
+  constexpr decltype(&all_rows<float, float>) kernels[] = {
+      all_rows<double, double>, all_rows<float, float>, all_rows<Float16, float>,
+      all_rows<BFloat16, float>};
+  return kernels[int(type)](team, logits, targets, rows, classes, scores);
+}
 
 }  // namespace fastmine

@@ -20,19 +20,34 @@ struct Factor {
 struct OuterProducts {
   Factor inputs, grads;
   int64_t samples, groups, length;  // length: how many positions
-  bool gram;
+  bool gram, biased;
   double cancelled;  // a Gram sum below this share of its diagonal is redone directly
 };
 
 template <class T>
-void outer_product_norms(const Team& team, const OuterProducts& problem, T* squares);
+void add_outer_product_norms(const Team& team, const OuterProducts& problem, T* squares);
 
-// Each factor is one matrix. `bias` may be null; `out` is count×outputs.
-void linear(const Team& team, const Factor& rows, int64_t count, const Factor& weight,
-            int64_t outputs, const float* bias, float* out);
+// A normalisation layer whose tensors are (samples, length, channels) in one run of memory.
+struct Normalisation {
+  int64_t samples, length, channels;
+  int64_t groups;  // of channels, standardised over all positions; 0 standardises each position
+  bool centred, biased;
+  double eps;
+};
 
 template <class T>
-void classifier_scores(const Team& team, const T* logits, const int64_t* targets, int64_t rows,
-                       int64_t classes, T* scores);
+void add_scale_norms(const Team& team, const Normalisation& layer, const T* inputs, const T* grads,
+                     T* squares);
+
+// Each factor is one matrix. `bias` may be null; `out` is count×outputs.
+template <class T>
+void linear(const Team& team, const Factor& rows, int64_t count, const Factor& weight,
+            int64_t outputs, const T* bias, T* out);
+
+enum class Logits { kFloat64, kFloat32, kFloat16, kBFloat16 };
+
+// Scores are doubles for doubles, and otherwise floats. Returns whether all targets were valid.
+bool classifier_scores(const Team& team, Logits type, const void* logits, const int64_t* targets,
+                       int64_t rows, int64_t classes, void* scores);
 
 }  // namespace fastmine

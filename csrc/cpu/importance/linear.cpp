@@ -9,46 +9,66 @@
 namespace fastmine {
 namespace {
 
-constexpr int64_t kBlockRows = 64 * kTileRows, kBlockDepth = 1024;
-constexpr int64_t kWidth = kPanel<float>;
+constexpr int64_t kBlockRows = 64 * kLeftRows, kBlockDepth = 1024;
 
-Matrix<float> matrix_of(const Factor& factor, int64_t height) {
-  return {static_cast<const float*>(factor.data), factor.positions, factor.features, height,
+template <class T>
+Matrix<T> matrix_of(const Factor& factor, int64_t height) {
+  return {static_cast<const T*>(factor.data), factor.positions, factor.features, height,
           factor.width};
 }
 
 // Features start … start + kBlockDepth.
-Matrix<float> slab(const Matrix<float>& m, int64_t start) {
+template <class T>
+Matrix<T> slab(const Matrix<T>& m, int64_t start) {
   return {m.data, m.rows, m.columns + start, m.height, std::min(kBlockDepth, m.depth - start)};
+}
+
+// The block of `out` whose corner is (begin, first).
+template <class T, int Vectors>
+void block(const Matrix<T>& left, const Matrix<T>& right, int64_t begin, int64_t first,
+           const T* bias, T* out, T* panel) {
+  const int64_t outputs = right.height, end = std::min(left.height, begin + kBlockRows);
+  for (int64_t start = 0; start < left.depth; start += kBlockDepth) {
+    pack<T, Vectors>(slab(right, start), first, panel);
+    for (int64_t row = begin; row < end; row += kLeftRows) {
+      const auto tile = multiply<T, Vectors>(slab(left, start), row, panel);
+      FASTMINE_UNROLL for (int i = 0; i < kLeftRows; ++i) {
+        if (row + i >= end) continue;
+        T* to = out + (row + i) * outputs;
+        const T* before = start > 0 ? to : bias;
+        FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) {
+          const int64_t at = first + v * kLanes<T>;
+          const auto sum = before ? tile[i][v] + load_first(before + at, outputs - at) : tile[i][v];
+          store_first(to + at, sum, outputs - at);
+        }
+      }
+    }
+  }
 }
 
 }  // namespace
 
+template <class T>
 void linear(const Team& whole_team, const Factor& rows, int64_t count, const Factor& weight,
-            int64_t outputs, const float* bias, float* out) {
-  const Matrix<float> left = matrix_of(rows, count), right = matrix_of(weight, outputs);
-  const Team team = whole_team.sized_for(double(count) * outputs * rows.width);
-  const int64_t panels = ceil_div(outputs, kWidth);
-  Buffer<float> scratch(team.size * kBlockDepth * kWidth);
-  team.run(ceil_div(count, kBlockRows) * panels, [&](int64_t task, int worker) {
-    const int64_t first = task % panels * kWidth, begin = task / panels * kBlockRows;
-    float* panel = scratch + worker * kBlockDepth * kWidth;
-    for (int64_t start = 0; start < left.depth; start += kBlockDepth) {
-      pack<float, 2>(slab(right, start), first, panel);
-      for (int64_t row = begin; row < std::min(count, begin + kBlockRows); row += kTileRows) {
-        const auto tile = multiply<float, 2>(slab(left, start), row, panel);
-        for (int64_t i = 0; i < std::min<int64_t>(kTileRows, count - row); ++i) {
-          float* to = out + (row + i) * outputs;
-          const float* before = start > 0 ? to : bias;
-          for (int64_t v = 0, at = first; v < 2 && at < outputs; ++v, at += kLanes<float>) {
-            const auto sum =
-                before ? tile[i][v] + load_first(before + at, outputs - at) : tile[i][v];
-            store_first(to + at, sum, outputs - at);
-          }
-        }
-      }
+            int64_t outputs, const T* bias, T* out) {
+  const Matrix<T> left = matrix_of<T>(rows, count), right = matrix_of<T>(weight, outputs);
+  const int64_t panels = ceil_div(outputs, kPanel<T>), blocks = ceil_div(count, kBlockRows);
+  const Team team = whole_team.sized_for(double(count + 16) * panels * kPanel<T> * rows.width);
+  Buffer<T> scratch(team.size * kBlockDepth * kPanel<T>);
+  // A task takes neighbouring panels, so that threads seldom write to the same line of the cache.
+  const int64_t step = std::clamp<int64_t>(blocks * panels / (4 * team.size), 1, panels);
+  team.run_ranges(blocks * panels, step, [&](int64_t task, int64_t end, int worker) {
+    for (; task < end; ++task) {
+      const int64_t first = task % panels * kPanel<T>, begin = task / panels * kBlockRows;
+      const auto run = outputs - first > kLanes<T> ? block<T, 2> : block<T, 1>;
+      run(left, right, begin, first, bias, out, scratch + worker * kBlockDepth * kPanel<T>);
     }
   });
 }
+
+template void linear(const Team&, const Factor&, int64_t, const Factor&, int64_t, const float*,
+                     float*);
+template void linear(const Team&, const Factor&, int64_t, const Factor&, int64_t, const double*,
+                     double*);
 
 }  // namespace fastmine

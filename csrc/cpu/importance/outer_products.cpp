@@ -3,6 +3,8 @@
 //   direct form   Σ_dq (Σ_t A_td·G_tq)²            T·D·p multiply-adds
 //   Gram form     Σ_st (A·Aᵀ)_st · (G·Gᵀ)_st       T²·(D + p)/2, by symmetry
 //
+// A bias is one more feature of A, all ones.
+//
 // Either way a tile of a product is built in registers, reduced there and never stored.
 //
 // The Gram form's terms can cancel. Where they have, the sample is redone in the direct form. Sums
@@ -33,13 +35,18 @@ struct Sums {
 
 // The share of ‖a·gᵀ‖² that comes from one panel of g's rows.
 template <class T, int Vectors>
-Sums direct_panel(const Matrix<T>& a, const Matrix<T>& g, int64_t first, T* panel) {
+Sums direct_panel(const Matrix<T>& a, const Matrix<T>& g, bool biased, int64_t first, T* panel) {
   pack<T, Vectors>(g, first, panel);
   Sums sums;
-  for (int64_t row = 0; row < a.height; row += kTileRows) {
+  for (int v = 0; v < Vectors * biased; ++v) {
+    Vec<T> sum{};
+    for (int64_t k = 0; k < g.depth; ++k) sum += load(panel + (k * Vectors + v) * kLanes<T>);
+    sums.total += lane_sum(sum * sum);
+  }
+  for (int64_t row = 0; row < a.height; row += kLeftRows) {
     const auto tile = multiply<T, Vectors>(a, row, panel);
     Vec<T> squares{};
-    FASTMINE_UNROLL for (int i = 0; i < kTileRows; ++i) {
+    FASTMINE_UNROLL for (int i = 0; i < kLeftRows; ++i) {
       if (row + i >= a.height) continue;
       FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) {
         squares = fma(tile[i][v], tile[i][v], squares);
@@ -52,21 +59,21 @@ Sums direct_panel(const Matrix<T>& a, const Matrix<T>& g, int64_t first, T* pane
 
 // The Gram terms of one panel of positions with itself, and twice those with later positions.
 template <class T, int Vectors>
-Sums gram_panel(const Matrix<T>& a, const Matrix<T>& g, int64_t first, T* a_panel) {
+Sums gram_panel(const Matrix<T>& a, const Matrix<T>& g, bool biased, int64_t first, T* a_panel) {
   constexpr int64_t width = Vectors * kLanes<T>;
   T* g_panel = a_panel + a.depth * width;
   pack<T, Vectors>(a, first, a_panel);
   pack<T, Vectors>(g, first, g_panel);
   Sums sums;
-  for (int64_t row = first; row < a.height; row += kTileRows) {
+  for (int64_t row = first; row < a.height; row += kLeftRows) {
     const auto of_a = multiply<T, Vectors>(a, row, a_panel);
     const auto of_g = multiply<T, Vectors>(g, row, g_panel);
     Vec<T> total{}, diagonal{};
-    FASTMINE_UNROLL for (int i = 0; i < kTileRows; ++i) {
+    FASTMINE_UNROLL for (int i = 0; i < kLeftRows; ++i) {
       if (row + i >= a.height) continue;
       const int64_t place = row + i - first;
       FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Vec<T> terms = of_a[i][v] * of_g[i][v];
+        const Vec<T> terms = (of_a[i][v] + T(biased)) * of_g[i][v];
         total += place < width ? terms : terms + terms;
         diagonal += iota<T>() == T(place - v * kLanes<T>) ? terms : Vec<T>{};
       }
@@ -78,7 +85,7 @@ Sums gram_panel(const Matrix<T>& a, const Matrix<T>& g, int64_t first, T* a_pane
 }
 
 template <class T>
-double dot(const T* x, const T* y, int64_t n) {
+FASTMINE_INLINE double dot(const T* x, const T* y, int64_t n) {
   constexpr int lanes = kLanes<T>;
   Vec<T> parts[4] = {};
   int64_t k = 0;
@@ -107,12 +114,13 @@ std::array<const T*, kFewPositions> whole_rows(const Matrix<T>& m, T* scratch) {
 }
 
 template <class T>
-Sums gram_of_few(const Matrix<T>& a, const Matrix<T>& g, T* scratch) {
+Sums gram_of_few(const Matrix<T>& a, const Matrix<T>& g, bool biased, T* scratch) {
   const auto a_rows = whole_rows(a, scratch), g_rows = whole_rows(g, scratch + a.height * a.depth);
   Sums sums;
   for (int64_t s = 0; s < a.height; ++s) {
     for (int64_t t = 0; t <= s; ++t) {
-      const double term = dot(a_rows[s], a_rows[t], a.depth) * dot(g_rows[s], g_rows[t], g.depth);
+      const double of_a = dot(a_rows[s], a_rows[t], a.depth) + biased;
+      const double term = of_a * dot(g_rows[s], g_rows[t], g.depth);
       sums.total += s == t ? term : 2 * term;
       if (s == t) sums.diagonal += term;
     }
@@ -153,16 +161,18 @@ void gram_form(const Team& team, const OuterProducts& problem, const int64_t* it
                Sums* sums) {
   const int64_t length = problem.length, widths = problem.inputs.width + problem.grads.width;
   if (length <= kFewPositions) {
-    return sum_panels<T>(
-        team, problem, items, count, 1, length * widths, length * length * widths, sums,
-        [](Matrix<T> a, Matrix<T> g, int64_t, T* scratch) { return gram_of_few(a, g, scratch); });
+    return sum_panels<T>(team, problem, items, count, 1, length * widths, length * length * widths,
+                         sums, [&](Matrix<T> a, Matrix<T> g, int64_t, T* scratch) {
+                           return gram_of_few(a, g, problem.biased, scratch);
+                         });
   }
   sum_panels<T>(team, problem, items, count, ceil_div(length, kPanel<T>), kPanel<T> * widths,
                 kPanel<T> * length * widths / 2, sums,
-                [](Matrix<T> a, Matrix<T> g, int64_t panel, T* scratch) {
+                [&](Matrix<T> a, Matrix<T> g, int64_t panel, T* scratch) {
                   const int64_t first = panel * kPanel<T>;
-                  return a.height - first > kLanes<T> ? gram_panel<T, 2>(a, g, first, scratch)
-                                                      : gram_panel<T, 1>(a, g, first, scratch);
+                  return a.height - first > kLanes<T>
+                             ? gram_panel<T, 2>(a, g, problem.biased, first, scratch)
+                             : gram_panel<T, 1>(a, g, problem.biased, first, scratch);
                 });
 }
 
@@ -172,18 +182,43 @@ void direct_form(const Team& team, const OuterProducts& problem, const int64_t* 
   const int64_t panel_size = kPanel<T> * problem.length;
   sum_panels<T>(team, problem, items, count, ceil_div(problem.grads.width, kPanel<T>), panel_size,
                 panel_size * problem.inputs.width, sums,
-                [](Matrix<T> inputs, Matrix<T> grads, int64_t panel, T* scratch) {
+                [&](Matrix<T> inputs, Matrix<T> grads, int64_t panel, T* scratch) {
                   const Matrix<T> a = inputs.transposed(), g = grads.transposed();
                   const int64_t first = panel * kPanel<T>;
-                  return g.height - first > kLanes<T> ? direct_panel<T, 2>(a, g, first, scratch)
-                                                      : direct_panel<T, 1>(a, g, first, scratch);
+                  return g.height - first > kLanes<T>
+                             ? direct_panel<T, 2>(a, g, problem.biased, first, scratch)
+                             : direct_panel<T, 1>(a, g, problem.biased, first, scratch);
                 });
+}
+
+// With one position, and features that lie side by side, each sample is two sums of squares.
+template <class T>
+void add_single_positions(const Team& team, const OuterProducts& problem, T* squares) {
+  const Factor &a = problem.inputs, &g = problem.grads;
+  const auto length = [](const Factor& factor, int64_t sample) {
+    const T* row = static_cast<const T*>(factor.data) + sample * factor.sample_stride;
+    return dot(row, row, factor.width);
+  };
+  const int64_t widths = a.width + g.width + 64;
+  team.sized_for(4.0 * widths * problem.samples)
+      .run_ranges(problem.samples, ceil_div(32768, widths), [&](int64_t row, int64_t end, int) {
+        for (; row < end; ++row) squares[row] += (length(a, row) + problem.biased) * length(g, row);
+      });
+}
+
+bool is_one_run(const Factor& factor) {
+  return factor.positions[0] + factor.features[0] == 0 &&
+         consecutive(factor.features, factor.width);
 }
 
 }  // namespace
 
 template <class T>
-void outer_product_norms(const Team& team, const OuterProducts& problem, T* squares) {
+void add_outer_product_norms(const Team& team, const OuterProducts& problem, T* squares) {
+  const bool single = problem.length == 1 && problem.groups == 1;
+  if (single && is_one_run(problem.inputs) && is_one_run(problem.grads)) {
+    return add_single_positions(team, problem, squares);
+  }
   int64_t count = problem.samples * problem.groups;
   Buffer<int64_t> items(count);
   Buffer<Sums> sums(count);
@@ -199,11 +234,11 @@ void outer_product_norms(const Team& team, const OuterProducts& problem, T* squa
   for (int64_t sample = 0, item = 0; sample < problem.samples; ++sample) {
     double total = 0;
     for (int64_t group = 0; group < problem.groups; ++group) total += sums[item++].total;
-    squares[sample] = total;
+    squares[sample] += total;
   }
 }
 
-template void outer_product_norms(const Team&, const OuterProducts&, float*);
-template void outer_product_norms(const Team&, const OuterProducts&, double*);
+template void add_outer_product_norms(const Team&, const OuterProducts&, float*);
+template void add_outer_product_norms(const Team&, const OuterProducts&, double*);
 
 }  // namespace fastmine

@@ -7,16 +7,16 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/simd.h"
+#include "cpu/tile.h"
 
 namespace fastmine {
 
-constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
+constexpr int kLeftRows = kRegisters == 32 ? 8 : 6;
 template <class T>
 constexpr int64_t kPanel = 2 * kLanes<T>;
 
 template <class T, int Vectors>
-using Tile = std::array<std::array<Vec<T>, Vectors>, kTileRows>;
+using Tile = std::array<std::array<Vec<T>, Vectors>, kLeftRows>;
 
 // Entry (i, k) is data[rows[i] + columns[k]].
 template <class T>
@@ -34,49 +34,65 @@ inline bool consecutive(const int64_t* offsets, int64_t count) {
   return gaps == 0;
 }
 
-// panel[k][i] = m(first + i, k), and 0 past the last row.
-template <class T, int Vectors>
-void pack(const Matrix<T>& m, int64_t first, T* __restrict panel) {
-  constexpr int64_t width = Vectors * kLanes<T>;
-  const int64_t count = std::min(width, m.height - first);
-  const int64_t* rows = m.rows + first;
-  if (count == width && consecutive(rows, width)) {
-    for (int64_t k = 0; k < m.depth; ++k) {
-      std::memcpy(panel + k * width, m.data + rows[0] + m.columns[k], width * sizeof(T));
-    }
-    return;
+// Entries (first + i, start + k) for a vector's worth of each, where the columns are neighbours.
+template <class T>
+FASTMINE_INLINE void pack_square(const Matrix<T>& m, int64_t first, int64_t start, int64_t columns,
+                                 T* lines, int64_t width) {
+  Vec<T> square[kLanes<T>];
+  const T* corner = m.data + m.columns[start];
+  FASTMINE_UNROLL for (int i = 0; i < kLanes<T>; ++i) {
+    square[i] = first + i < m.height ? load_first(corner + m.rows[first + i], columns) : Vec<T>{};
   }
-  if (count < width) std::fill_n(panel, m.depth * width, T{0});
-  // Four rows at a time: more of them could share one cache set and evict each other.
-  for (int64_t start = 0; start < m.depth; start += 128) {
-    const int64_t end = std::min(m.depth, start + 128);
-    int64_t i = 0;
-    for (; i + 4 <= count; i += 4) {
-      const T *a = m.data + rows[i], *b = m.data + rows[i + 1];
-      const T *c = m.data + rows[i + 2], *d = m.data + rows[i + 3];
-      for (int64_t k = start; k < end; ++k) {
-        const int64_t at = m.columns[k];
-        store(panel + k * width + i, Vec<T, 4>{a[at], b[at], c[at], d[at]});
-      }
-    }
-    for (; i < count; ++i) {
-      for (int64_t k = start; k < end; ++k) panel[k * width + i] = m.data[rows[i] + m.columns[k]];
-    }
+  transpose(square, std::make_integer_sequence<int, kLanes<T>>{});
+  FASTMINE_UNROLL for (int k = 0; k < kLanes<T>; ++k) {
+    if (k < columns) store(lines + k * width, square[k]);
   }
 }
 
-// Rows first … first + kTileRows of m, times a panel. Rows past the end repeat the last one.
+// panel[k][i] = m(first + i, k), and 0 past the last row.
+template <class T, int Vectors>
+void pack(const Matrix<T>& m, int64_t first, T* __restrict panel) {
+  constexpr int64_t lanes = kLanes<T>, width = Vectors * lanes;
+  const int64_t count = std::min(width, m.height - first);
+  const int64_t* rows = m.rows + first;
+  if (consecutive(rows, count)) {
+    for (int64_t k = 0; k < m.depth; ++k) {
+      const T* line = m.data + rows[0] + m.columns[k];
+      FASTMINE_UNROLL for (int64_t at = 0; at < width; at += lanes) {
+        store(panel + k * width + at, at < count ? load_first(line + at, count - at) : Vec<T>{});
+      }
+    }
+    return;
+  }
+  for (int64_t at = 0; at < width; at += lanes) {
+    each_vector<lanes>(m.depth, [&](int64_t start, int64_t columns) {
+      T* lines = panel + start * width + at;
+      if (consecutive(m.columns + start, columns)) {
+        return pack_square(m, first + at, start, columns, lines, width);
+      }
+      for (int64_t k = 0; k < columns; ++k) {
+        const T* column = m.data + m.columns[start + k];
+        store(lines + k * width, Vec<T>{});
+        for (int64_t i = 0; i < std::min(lanes, count - at); ++i) {
+          lines[k * width + i] = column[rows[at + i]];
+        }
+      }
+    });
+  }
+}
+
+// Rows first … first + kLeftRows of m, times a panel. Rows past the end repeat the last one.
 template <class T, int Vectors>
 FASTMINE_INLINE Tile<T, Vectors> multiply(const Matrix<T>& m, int64_t first, const T* panel) {
-  const T* rows[kTileRows];
+  const T* rows[kLeftRows];
   Tile<T, Vectors> tile;
-  FASTMINE_UNROLL for (int i = 0; i < kTileRows; ++i) {
+  FASTMINE_UNROLL for (int i = 0; i < kLeftRows; ++i) {
     rows[i] = m.data + m.rows[std::min(first + i, m.height - 1)];
     FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) tile[i][v] = Vec<T>{};
   }
   for (int64_t k = 0; k < m.depth; ++k, panel += Vectors * kLanes<T>) {
     const int64_t at = m.columns[k];
-    FASTMINE_UNROLL for (int i = 0; i < kTileRows; ++i) {
+    FASTMINE_UNROLL for (int i = 0; i < kLeftRows; ++i) {
       const Vec<T> x = splat(rows[i][at]);
       FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) {
         tile[i][v] = fma(x, load(panel + v * kLanes<T>), tile[i][v]);

@@ -26,7 +26,9 @@ def functions(names: str) -> set[Any]:
     """Every public spelling of these: function, method, property, operator and in-place form."""
     forms = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
     spellings = [form.format(name) for name in names.split() for form in forms]
-    found: list[Any] = [getattr(owner, name, None) for owner in (torch, Tensor, F) for name in spellings]
+    found: list[Any] = [
+        getattr(owner, name, None) for owner in (torch, Tensor, F) for name in spellings
+    ]
     properties = {item.__get__ for item in found if isinstance(item, GetSetDescriptorType)}
     return properties | {item for item in found if callable(item)}
 

@@ -14,7 +14,7 @@ from ...backends import importance_native
 from ...ops.memory import has_memory, readable
 from .calls import in_checkpoint
 
-_LEAST_SIDE = 16
+_LEAST_WORK = 2**16  # below so many multiply-adds, torch's smaller overhead counts for more
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -27,22 +27,28 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     # A computed weight would have to pass a gradient on to the layers that made it.
-    parameters = [weight] if bias is None else [weight, bias]
     return (
-        type(input) in (Tensor, nn.Parameter)
-        and all(type(parameter) is nn.Parameter for parameter in parameters)
-        and all(map(_is_dense_float32, [input, *parameters]))
-        and not torch.is_autocast_enabled("cpu")
+        type(weight) is nn.Parameter
         and weight.dim() == 2
+        and (dtype := weight.dtype) in (torch.float32, torch.float64)
+        and type(input) in (Tensor, nn.Parameter)
+        and _is_dense(input, dtype)
+        and input.numel() * weight.shape[0] >= _LEAST_WORK
         and input.shape[-1:] == weight.shape[1:]
-        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
-        and min(input.shape[:-1].numel(), *weight.shape) >= _LEAST_SIDE
+        and _is_dense(weight, dtype)
+        and not torch.is_autocast_enabled("cpu")
+        and (bias is None or _is_plain_bias(bias, weight))
     )
 
 
-def _is_dense_float32(tensor: Tensor) -> bool:
+def _is_plain_bias(bias: Tensor, weight: Tensor) -> bool:
+    fits = bias.shape == weight.shape[:1] and bias.is_contiguous()
+    return fits and type(bias) is nn.Parameter and _is_dense(bias, weight.dtype)
+
+
+def _is_dense(tensor: Tensor, dtype: torch.dtype) -> bool:
     dense = tensor.layout is torch.strided and not tensor.is_nested
-    return dense and tensor.is_cpu and tensor.dtype is torch.float32 and has_memory(tensor)
+    return dense and tensor.is_cpu and tensor.dtype is dtype and has_memory(tensor)
 
 
 class _Linear(torch.autograd.Function):
@@ -56,4 +62,4 @@ class _Linear(torch.autograd.Function):
         (weight,) = ctx.saved_tensors
         if torch.is_grad_enabled():  # the model itself is differentiating this layer
             return grad @ weight, None, None
-        return importance_native.linear(readable(grad), weight.T, None), None, None
+        return importance_native.linear(readable(grad), weight, None, transposed=True), None, None

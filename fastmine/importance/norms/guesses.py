@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..inputs import run_model, take_rows
+from ..inputs import check_model, run_model, take_rows
 from ..replay import devices_of, random_state_kept
 from .layout import ChannelsLast
 from .taps import Taps
@@ -40,7 +40,9 @@ def guesses_hold(model: nn.Module, inputs: Any, samples: int, trust: Trust) -> b
 
 def _guesses(model: nn.Module, inputs: Any, samples: int, trust: Trust) -> list[Tensor]:
     tracker = Tracker(inputs, samples, trust)
-    with Watcher(tracker, Taps(model, samples), False, ChannelsLast(allowed=False)):
+    with Watcher(
+        tracker, Taps(model, check_model(model), samples), False, ChannelsLast(allowed=False)
+    ):
         run_model(model, inputs)
     return tracker.guesses
 

@@ -3,6 +3,8 @@
 A rule takes the function's own arguments, and describes the layer.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,20 +19,29 @@ Makers = list[tuple[Tensor | None, TermMaker]]
 Sizes = int | Sequence[int]
 
 
+class Standardisation(NamedTuple):
+    channels: int
+    groups: int  # of the channels on the second axis; 0 if the last axes are standardised
+    centred: bool
+    eps: float | None
+
+
 class Layer(NamedTuple):
     inputs: Tensor
     leading_axes: int  # how many of the input's first axes the layer treats slice by slice
     # For each parameter, a function from (input, gradient of the output) to its term.
     makers: Makers
+    whole: Standardisation | type[Outer] | None = None  # for a kernel that does the whole layer
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer:
-    def outer(x: Tensor, grad: Tensor) -> Term:
-        return Outer(_steps(x, 1), _steps(grad, 1), Window())
-
     usual = weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1])
-    makers: Makers = [(weight, outer), (bias, lambda _, grad: _sum_steps(grad, 1))]
-    return Layer(input, input.dim() - 1, makers if usual else [])
+    makers: Makers = [(weight, _outer_of_rows), (bias, lambda _, grad: _sum_steps(grad, 1))]
+    return Layer(input, input.dim() - 1, makers if usual else [], Outer)
+
+
+def _outer_of_rows(x: Tensor, grad: Tensor) -> Term:
+    return Outer(_steps(x, 1), _steps(grad, 1), Window())
 
 
 def _convolution(
@@ -42,8 +53,22 @@ def _convolution(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Layer:
-    size = tuple(weight.shape[2:])
+    options = [
+        tuple(value) if type(value) is list else value for value in (stride, padding, dilation)
+    ]
+    window = _window(weight.shape[2:], *options, groups)
 
+    def outer(x: Tensor, grad: Tensor) -> Term:
+        return Outer(x.unsqueeze(1), grad.unsqueeze(1), window)
+
+    makers: Makers = [(weight, outer), (bias, lambda _, grad: _sum_spatial(grad))]
+    return Layer(input, int(input.dim() == weight.dim()), makers, Outer)
+
+
+@functools.lru_cache(maxsize=256)
+def _window(
+    size: Sequence[int], stride: Sizes, padding: Any, dilation: Sizes, groups: int
+) -> Window:
     def per_axis(value: Sizes) -> tuple[int, ...]:
         values = tuple(value) if isinstance(value, Sequence) else (value,)
         return values * (len(size) // len(values))
@@ -54,13 +79,7 @@ def _convolution(
     else:
         totals = [2 * side for side in per_axis(padding)]
     sides = tuple(side for total in reversed(totals) for side in (total // 2, total - total // 2))
-    window = Window(size, per_axis(stride), per_axis(dilation), sides, groups)
-
-    def outer(x: Tensor, grad: Tensor) -> Term:
-        return Outer(x.unsqueeze(1), grad.unsqueeze(1), window)
-
-    makers: Makers = [(weight, outer), (bias, lambda _, grad: _sum_spatial(grad))]
-    return Layer(input, int(input.dim() == weight.dim()), makers)
+    return Window(tuple(size), per_axis(stride), per_axis(dilation), sides, groups)
 
 
 def _embedding(
@@ -97,7 +116,8 @@ def _layer_norm(
         lambda x: F.layer_norm(x, normalized_shape, eps=eps),
         lambda values: _sum_steps(values, axes),
     )
-    return Layer(input, input.dim() - axes, makers)
+    whole = Standardisation(math.prod(normalized_shape), 0, True, eps)
+    return Layer(input, input.dim() - axes, makers, whole)
 
 
 def _rms_norm(
@@ -113,7 +133,8 @@ def _rms_norm(
         lambda x: F.rms_norm(x, shape, eps=eps),
         lambda values: _sum_steps(values, len(shape)),
     )
-    return Layer(input, input.dim() - len(shape), makers)
+    whole = Standardisation(math.prod(shape), 0, False, eps)
+    return Layer(input, input.dim() - len(shape), makers, whole)
 
 
 def _group_norm(
@@ -124,7 +145,7 @@ def _group_norm(
     eps: float = 1e-5,
 ) -> Layer:
     makers = _affine(weight, bias, lambda x: F.group_norm(x, num_groups, eps=eps), _sum_spatial)
-    return Layer(input, 1, makers)
+    return Layer(input, 1, makers, Standardisation(input.shape[1], num_groups, True, eps))
 
 
 def _tracking_norm(function: Callable[..., Tensor], flag: str, default: bool) -> Callable:
@@ -162,6 +183,8 @@ def _affine(
 
 def _steps(values: Tensor, feature_axes: int) -> Tensor:
     """(samples, steps, features), where the features are the last axes."""
+    if values.dim() <= 3 and feature_axes == 1 < values.dim():
+        return values if values.dim() == 3 else values.unsqueeze(1)
     return values.reshape(values.shape[0], -1, values.shape[-feature_axes:].numel())
 
 

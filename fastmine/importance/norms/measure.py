@@ -8,17 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...backends.protocol import working_type
-from ...ops.dispatch import resolve
 from ...options import check_backend
-from ..inputs import check_loss, check_model, count_rows, run_model
-from ..kernels import kernels
+from ..inputs import (
+    check_loss,
+    check_model,
+    count_rows,
+    run_model,
+    unsynchronised,
+    without_autocast,
+)
 from ..replay import running_statistics_kept
 from .calls import tensors_in
 from .guesses import guesses_hold
 from .layout import ChannelsLast
 from .taps import Taps, whole_gradient
-from .terms import Term, squared_norms
+from .total import Total
 from .tracker import Tracker, Trust
 from .watcher import Watcher
 
@@ -46,31 +50,21 @@ def per_sample_grad_norms(
         raise ValueError(
             "backend='cuda' does not do per-sample norms; use backend='triton' or None"
         )
-    check_model(model)
-    taps = Taps(model, count_rows(inputs))
-    weights = list(taps.trainable.values())
-    device = weights[0].device
-    native = resolve(backend, device) == "cpu"
-    total = weights[0].new_zeros(taps.samples, dtype=working_type(weights[0]))
-
-    def add(weight: Tensor, terms: list[Term]) -> None:
-        squares = squared_norms(terms, kernels(resolve(backend, weight.device)))
-        if squares is None:
-            taps.refuse(weight, "shares a parameter with a layer of another kind")
-        total.add_(squares.to(device))
-
+    weights, samples = check_model(model), count_rows(inputs)
+    total, device = Total(weights[0], samples, backend), weights[0].device
     torch.clear_autocast_cache()  # it may hold weights that were cast without a graph
-    with _uncompiled(), running_statistics_kept(model), _unsynchronised(model):
-        if taps.samples == 1:  # then any axis of length 1 might be the samples'
+    with _uncompiled(), running_statistics_kept(model), unsynchronised(model):
+        if samples == 1:  # then any axis of length 1 might be the samples'
             loss = check_loss(loss_fn(run_model(model, inputs)))
-            with torch.autocast(device.type, enabled=False):
+            with without_autocast(device):
                 for grad in whole_gradient(loss, weights):
-                    total += grad.to(total).square().sum()
-            return total.sqrt_()
-        loss = _forward(model, inputs, loss_fn, taps, native)
-        with torch.autocast(device.type, enabled=False):
-            taps.backward(loss, add)
-    return total.sqrt_()
+                    total.squares += grad.to(total.squares).square().sum()
+        else:
+            taps = Taps(model, weights, samples)
+            loss = _forward(model, inputs, loss_fn, taps, total.is_native)
+            with without_autocast(device):
+                taps.backward(loss, total)
+    return total.squares.sqrt_()
 
 
 def _forward(
@@ -94,10 +88,6 @@ def _forward(
             if not layout.was_used:
                 raise
             may_change_layout = False
-
-
-def _unsynchronised(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
-    return getattr(model, "no_sync", contextlib.nullcontext)()
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:

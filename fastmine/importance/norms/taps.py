@@ -4,7 +4,7 @@ Before that the graph is searched for any other path to a parameter, which would
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -16,36 +16,38 @@ from ...ops.memory import readable
 from .layers import Layer, TermMaker
 from .rows import Rows
 from .terms import Pullback, Term, by_sample
+from .total import Total
 
 _UNKNOWN_USE = (
     "has a parameter that reaches the loss other than through a linear, convolution, embedding, "
     "normalisation, attention or recurrent layer, or by being broadcast over the samples"
 )
+# Asking for this leaf's gradient runs every tap, and no parameter's gradient.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 class Taps:
-    def __init__(self, model: nn.Module, samples: int) -> None:
+    def __init__(self, model: nn.Module, weights: list[nn.Parameter], samples: int) -> None:
         self._model, self.samples = model, samples
-        self.trainable = {
-            id(weight): weight for weight in model.parameters() if weight.requires_grad
-        }
+        self._trainable = {id(weight): weight for weight in weights}
         self._refusals: dict[int, str] = {}
-        # Asking for this leaf's gradient runs every tap, and no parameter's gradient.
-        self._anchor = torch.empty(0, requires_grad=True)
 
     def has_parameters(self, layer: Layer) -> bool:
-        return any(id(weight) in self.trainable for weight, _ in layer.makers)
+        return any(id(weight) in self._trainable for weight, _ in layer.makers)
 
     def on_layer(self, output: Tensor, layer: Layer, rows: Rows, arguments: list[Tensor]) -> Tensor:
         """Stands in for the output of a layer that was given those tensors."""
-        tapped = [(weight, make) for weight, make in layer.makers if id(weight) in self.trainable]
+        tapped = [(weight, make) for weight, make in layer.makers if id(weight) in self._trainable]
         if not tapped or not output.requires_grad:
             return output
-        untapped = list(arguments)
+        untapped = {id(tensor): tensor for tensor in arguments}
+        if len(untapped) < len(arguments):  # one tensor in two roles, left for the search to find
+            return output
         for weight, _ in tapped:
-            del untapped[[id(tensor) for tensor in untapped].index(id(weight))]
-        others = [_node(tensor) for tensor in untapped if tensor.requires_grad]
-        return _Tap.apply(output, self._anchor, _Use(self, layer.inputs, rows, tapped, others))
+            del untapped[id(weight)]
+        others = [_node(tensor) for tensor in untapped.values() if tensor.requires_grad]
+        return _Tap.apply(output, _ANCHOR, _Use(self, layer, rows, tapped, others))
 
     def on_broadcast(self, copies: Tensor, source: Tensor, rows: Rows) -> Tensor:
         """Stands in for a copy of `source` in each of the rows."""
@@ -56,36 +58,47 @@ class Taps:
             return lambda _, grad: Pullback(source, weight, grad.reshape(-1, *source.shape))
 
         leaves = (id(getattr(node, "variable", node)) for node in _graph(source))
-        weights = [self.trainable[leaf] for leaf in leaves if leaf in self.trainable]
+        weights = [self._trainable[leaf] for leaf in leaves if leaf in self._trainable]
         if not weights or any(hasattr(node, "use") for node in _graph(source)):
             return copies
         tapped = [(weight, maker(weight)) for weight in weights]
-        return _Tap.apply(copies, self._anchor, _Use(self, copies, rows, tapped, []))
+        return _Tap.apply(copies, _ANCHOR, _Use(self, Layer(copies, 0, []), rows, tapped, []))
 
     def cannot_tap(self, tensors: Iterable[Tensor], reason: str) -> None:
         """Keeps the reason, in case one of these is a parameter that reaches the loss."""
         self._refusals.update({id(tensor): reason for tensor in tensors})
 
-    def backward(self, loss: Tensor, finish: Callable[[Tensor, list[Term]], None]) -> None:
-        """Calls finish(parameter, terms) for each parameter, as soon as it has all its terms."""
-        self._awaited: Counter[int] = Counter()
-        self._terms: dict[int, list[Term]] = {}
-        self._finish = finish
+    def backward(self, loss: Tensor, total: Total) -> None:
+        """Gives each parameter's terms to `total`, as soon as they are all there."""
+        self._uses: Counter[int] = Counter()
+        self._terms: dict[int, list[Term | None]] = {}
+        self._total = total
         for node in _graph(loss):
             if isinstance(use := getattr(node, "use", None), _Use):
-                self._awaited.update(id(weight) for weight, _ in use.tapped)
-            elif id(leaf := getattr(node, "variable", node)) in self.trainable:
+                self._uses.update(id(weight) for weight, _ in use.tapped)
+            elif id(leaf := getattr(node, "variable", node)) in self._trainable:
                 self.refuse(leaf, self._refusals.get(id(leaf), _UNKNOWN_USE))
-        if self._awaited:
-            torch.autograd.grad(loss, self._anchor, allow_unused=True)
+        if self._uses:
+            torch.autograd.grad(loss, _ANCHOR, allow_unused=True)
 
-    def receive(self, weight: Tensor, term: Term | None) -> None:
-        terms = self._terms.setdefault(id(weight), [])
-        if term is not None:
-            terms.append(term)
-        self._awaited[id(weight)] -= 1
-        if self._awaited[id(weight)] == 0 and self._terms.pop(id(weight)):
-            self._finish(weight, terms)
+    def receive(self, use: "_Use", inputs: Tensor, grad: Tensor) -> None:
+        tapped, owners = use.tapped, use.rows.owners
+        if not (empty := not grad.numel() * inputs.numel()) and owners is None:
+            has_weight = use.layer.whole and tapped[0][0] is use.layer.makers[0][0]
+            unshared = all(self._uses[id(weight)] == 1 for weight, _ in tapped)
+            if (
+                has_weight
+                and unshared
+                and self._total.add_layer(use.layer, inputs, grad, len(tapped) > 1)
+            ):
+                return
+        for weight, make in tapped:
+            terms = self._terms.setdefault(id(weight), [])
+            terms.append(None if empty else by_sample(make(inputs, grad), owners, self.samples))
+            if len(terms) == self._uses[id(weight)]:
+                present = [term for term in self._terms.pop(id(weight)) if term is not None]
+                if present and not self._total.add_terms(weight, present):
+                    self.refuse(weight, "shares a parameter with a layer of another kind")
 
     def refuse(self, weight: Tensor, reason: str) -> NoReturn:
         name = next(name for name, other in self._model.named_parameters() if other is weight)
@@ -135,27 +148,26 @@ class _Use:
     def __init__(
         self,
         taps: Taps,
-        inputs: Tensor,
+        layer: Layer,
         rows: Rows,
         tapped: list[tuple[Any, TermMaker]],
         others: list[Any],
     ) -> None:
         self.taps, self.rows, self.tapped, self.others = taps, rows, tapped, others
-        self.inputs, self.version = inputs, inputs._version
+        self.layer, self.version = layer, layer.inputs._version
 
     def deliver(self, grad: Tensor) -> None:
-        inputs, taps = self.inputs, self.taps
+        inputs, taps = self.layer.inputs, self.taps
         if inputs._version != self.version:
             taps.refuse(self.tapped[0][0], "had its input changed in place after it ran")
-        dtype = working_type(grad)
-        inputs = readable(inputs.to(dtype) if inputs.is_floating_point() else inputs)
-        grad = readable(grad.to(dtype))
+        if grad.dtype is not (dtype := working_type(grad)):
+            grad = grad.to(dtype)
+        if inputs.dtype is not dtype and inputs.is_floating_point():
+            inputs = inputs.to(dtype)
+        inputs, grad = readable(inputs), readable(grad)
         if axis := self.rows.axis:
             inputs, grad = inputs.movedim(axis, 0), grad.movedim(axis, 0)
-        empty = not grad.numel() * inputs.numel()
-        for weight, make in self.tapped:
-            term = None if empty else by_sample(make(inputs, grad), self.rows.owners, taps.samples)
-            taps.receive(weight, term)
+        taps.receive(self, inputs, grad)
 
 
 class _Tap(torch.autograd.Function):

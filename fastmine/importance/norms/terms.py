@@ -118,24 +118,32 @@ def _outer_norms(inputs: Factor, grads: Factor, backend: ImportanceBackend) -> T
 
 def _joined(terms: list[Outer]) -> tuple[Factor, Factor]:
     if len(terms) == 1:
-        return _factors(terms[0])
+        return factors(terms[0])
     if len({(term.inputs.shape[2:], term.window) for term in terms}) == 1:
         inputs = torch.cat([term.inputs for term in terms], 1)
         grads = torch.cat([term.grads for term in terms], 1)
-        return _factors(Outer(inputs, grads, terms[0].window))
+        return factors(Outer(inputs, grads, terms[0].window))
     # Patches of unlike images share no strides, so these are unfolded.
-    sides = zip(*map(_factors, terms), strict=True)
+    sides = zip(*map(factors, terms), strict=True)
     inputs, grads = (torch.cat([factor.matrices() for factor in side], 2) for side in sides)
     return Factor(inputs, 1), Factor(grads, 1)
 
 
-def _factors(term: Outer) -> tuple[Factor, Factor]:
+def padded(term: Outer) -> Outer:
+    """The same term, with its padding written out."""
     inputs, grads, window = term
+    if not any(window.padding):
+        return term
+    # Without the axis of steps, torch keeps an image's layout.
+    images = F.pad(inputs.flatten(0, 1), window.padding).unflatten(0, inputs.shape[:2])
+    return Outer(images, grads, window._replace(padding=()))
+
+
+def factors(term: Outer) -> tuple[Factor, Factor]:
+    inputs, grads, window = padded(term)
     axes = len(window.size)
     if axes == 0:
         return Factor(inputs.unsqueeze(1), 1), Factor(grads.unsqueeze(1), 1)
-    if any(window.padding):
-        inputs = F.pad(inputs, window.padding)
     for axis, (size, stride, dilation) in enumerate(zip(*window[:3], strict=True), start=3):
         inputs = inputs.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
 
