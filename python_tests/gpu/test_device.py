@@ -45,7 +45,7 @@ def large_batch_paths(request, monkeypatch, installed):
     if rule == "sieve":
         monkeypatch.setattr("fastmine.backends.triton.search.SIEVE_FROM", {True: 0, False: 0})
     if rule == "swap":
-        monkeypatch.setattr("fastmine.backends.triton.rules.STRIPE_ENTRIES", 9000)
+        monkeypatch.setattr("fastmine.backends.triton.stripe.STRIPE_ENTRIES", 9000)
 
 
 def batch(rows=600, device=DEVICE):

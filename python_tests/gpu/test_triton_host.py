@@ -12,13 +12,15 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fastmine
+from fastmine.backends.importance import Factor
 from fastmine.backends.protocol import Batch
 from python_tests.gpu.triton_cases import DEVICE
 
 pytest.importorskip("triton")
 from fastmine.backends.triton import launch, search
+from fastmine.backends.triton.importance import outer_products
 from fastmine.backends.triton.space import Space
-from tools.gpu_compile.report import SHARED_LIMIT, Row
+from tools.gpu_compile.report import Row
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,7 +58,7 @@ def test_forward_and_backward_take_under_200_mb(monkeypatch, rows, options):
     # Every stripe is like the one before it.
     steps = launch.in_steps
     monkeypatch.setattr(
-        "fastmine.backends.triton.rules.in_steps", lambda *a: itertools.islice(steps(*a), 2)
+        "fastmine.backends.triton.stripe.in_steps", lambda *a: itertools.islice(steps(*a), 2)
     )
     x = torch.zeros(rows, 128, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     labels = torch.arange(rows, device=DEVICE) % 2
@@ -73,6 +75,35 @@ def test_a_gpu_before_ampere_gets_no_sieve(monkeypatch):
     for architecture, expected in ((75, False), (80, True)):
         monkeypatch.setattr(search, "architecture", lambda found=architecture: found)
         assert search._sieve_pays(space) is expected
+
+
+def launches(monkeypatch):
+    """Collects each launch's tile and arguments, in place of running it."""
+    seen = []
+    monkeypatch.setattr(
+        launch.Kernel, "__getitem__", lambda kernel, _: lambda *a: seen.append((kernel.tile, a))
+    )
+    return seen
+
+
+def test_a_rows_point_does_not_depend_on_its_address(monkeypatch):
+    """Otherwise a row and its copy would be 1e-16 apart, and pull on each other at full force."""
+    shifted = torch.randn(1 + 9 * 128, device=DEVICE)[1:].view(9, 128)
+    batch = Batch(shifted.clone(), shifted, normalize=True)
+    space = Space(batch)
+    assert torch.equal(space.anchors.points, space.refs.points)
+    # The interpreter adds in one order at any address; the compiler needs both to be aligned.
+    seen = launches(monkeypatch)
+    Space(batch)
+    assert [arguments[0].data_ptr() % 16 for _, arguments in seen] == [0, 0]
+
+
+@pytest.mark.parametrize("architecture,side", [(90, 64), (100, 32), (103, 32), (120, 64)])
+def test_norms_keep_out_of_tensor_memory(monkeypatch, architecture, side):
+    monkeypatch.setattr(outer_products, "architecture", lambda: architecture)
+    seen, factor = launches(monkeypatch), Factor(torch.zeros(1, 1, 70, 70, device=DEVICE), 1)
+    outer_products.outer_product_norms(factor, factor, gram=False)
+    assert [tile["SIDE"] for tile, _ in seen] == [side]
 
 
 def run_without_interpreter(*arguments):
@@ -95,12 +126,14 @@ def signatures(rows):
 
 triton.runtime.driver.set_active(triton_kernels.OfflineDriver(90))
 first = signatures(48)
-from fastmine.backends.triton import rules
-rules.STRIPE_ENTRIES = 1
+from fastmine.backends.triton import stripe
+stripe.STRIPE_ENTRIES = 1
 assert len(first) > 40
 for rows in (1, 33, 131):
     assert signatures(rows) == first, rows
 assert "sieve.sift" in triton_kernels.uncovered([])
+from fastmine.backends.triton import scan, sieve
+assert [triton_kernels.multiplies(k.function) for k in (scan.scan, sieve.refine)] == [True, False]
 """
 
 
@@ -110,7 +143,9 @@ def test_a_new_batch_size_needs_no_new_kernel():
 
 
 def test_gpu_compile_faults_a_spill_or_too_much_shared_memory():
-    fine = Row("kernel", "Triton", 90, 255, 0, SHARED_LIMIT, "")
+    fine = Row("kernel", "Triton", 90, 255, 0, 99 * 1024, "")
     assert fine.faults() == []
     assert fine._replace(spilled=8).faults() == ["spills"]
-    assert fine._replace(shared=SHARED_LIMIT + 1).faults() == ["too much shared memory"]
+    assert fine._replace(spilled=8, architecture=89).faults() == []
+    for change in ({"shared": fine.shared + 1}, {"architecture": 75}):
+        assert fine._replace(**change).faults() == ["too much shared memory"]

@@ -12,6 +12,7 @@ from python_tests.gpu.triton_cases import DEVICE, assert_same_loss, grid_batch, 
 pytest.importorskip("triton")
 from fastmine.backends import triton as backend
 from fastmine.backends.triton import halves, keys, launch, search, sieve
+from fastmine.backends.triton.scan import HARDEST
 from fastmine.backends.triton.space import Space
 
 
@@ -81,7 +82,7 @@ def test_bounds_hold_when_every_addition_truncates(kind, width, metric):
 def unsettled(batch, k=None):
     space = Space(moved(batch))
     found = keys.no_keys(space.refs.points, *((2, space.count) if k is None else (space.count, k)))
-    return sieve.Sieve(space).search(found, slice(0, space.count), k)[1].tolist()
+    return sieve.Sieve(space).search(found, slice(0, space.count), k).lengths.tolist()
 
 
 @pytest.mark.parametrize("kind", ["collapsed", "offset", "outlier"])
@@ -96,8 +97,8 @@ def against_bank(x, labels, anchors):
 
 
 def assert_same_extremes(batch):
-    found = backend.extremes(moved(batch), *search.HARDEST, None)
-    assert torch.equal(found.cpu(), reference.extremes(batch, *search.HARDEST, None))
+    found = backend.extremes(moved(batch), *HARDEST, None)
+    assert torch.equal(found.cpu(), reference.extremes(batch, *HARDEST, None))
 
 
 @pytest.mark.usefixtures("one_anchor_a_program")
@@ -108,7 +109,8 @@ def test_candidates_that_float16_cannot_tell_apart(metric):
     assert_same_extremes(against_bank(x, torch.randint(2, (300,)), 10)._replace(metric=metric))
 
 
-def test_tight_clusters_overflow_into_the_exact_scan():
+def test_tight_clusters_overflow_into_the_exact_scan(monkeypatch):
+    monkeypatch.setattr(launch, "PROGRAMS", 1)  # with a part to each tile, no slot would overflow
     x, labels, _ = hard_batch("mixed_clusters", 300, 16)
     batch = against_bank(x, labels, 40)._replace(normalize=True)
     assert unsettled(batch)[1] > 30
@@ -172,4 +174,4 @@ def test_non_finite_rows_give_nan_and_no_picks(value):
     batch = grid_batch(40, 5)
     batch.rows[::2, 0] = value
     assert backend.loss(moved(batch), TripletRule(), "mean", True, False, None).grad.isnan().all()
-    assert (backend.extremes(moved(batch), *search.HARDEST, None) == -1).all()
+    assert (backend.extremes(moved(batch), *HARDEST, None) == -1).all()

@@ -13,7 +13,17 @@ from python_tests.gpu.triton_cases import DEVICE, assert_same_loss, grid_batch, 
 
 pytest.importorskip("triton")
 from fastmine.backends import triton as backend
-from fastmine.backends.triton import launch, listed, matrix, ranks, rules, scan, stripe, visits
+from fastmine.backends.triton import (
+    launch,
+    listed,
+    matrix,
+    pairs,
+    ranks,
+    scan,
+    search,
+    stripe,
+    visits,
+)
 
 ROWS = 600 if DEVICE == "cuda" else 37
 RULES = {
@@ -30,13 +40,13 @@ RULES = {
 @pytest.fixture(autouse=True)
 def many_pieces(monkeypatch):
     """Stripes of 32 anchors; in the interpreter also narrow tiles, and split grids."""
-    monkeypatch.setattr(rules, "STRIPE_ENTRIES", 1)
+    monkeypatch.setattr(stripe, "STRIPE_ENTRIES", 1)
     monkeypatch.setattr(listed, "STAGED_BYTES", 2**12)
     if DEVICE == "cuda":
         return
     monkeypatch.setattr(launch, "PROGRAMS", 8)
     monkeypatch.setattr(launch, "INTERPRETED_TILE", {"ROWS": 32, "DIRECT_DIMS": 16})
-    for module in (matrix, ranks, scan, stripe, visits):
+    for module in (matrix, pairs, ranks, scan, search, stripe, visits):
         for kernel in vars(module).values():
             if isinstance(kernel, launch.Kernel):
                 monkeypatch.setitem(kernel._tile, "COLUMNS", 16)
@@ -68,7 +78,7 @@ def test_semihard_with_swap_measures_each_stripe_once(monkeypatch, metric):
         heights.append(len(anchors.norms))
         matrix.fill_distances(space, anchors, *outputs)
 
-    monkeypatch.setattr(rules, "fill_distances", counted)
+    monkeypatch.setattr(stripe, "fill_distances", counted)
     assert_same_loss(batch, TripletRule("semihard", 1.3, swap=True))
     assert len(heights) > 1 and sum(heights) == ROWS
 

@@ -6,8 +6,7 @@ from unittest import mock
 import torch
 
 import fastmine
-from fastmine.importance.classifier import classifier_scores
-from fastmine.importance.norms import per_sample_grad_norms
+from fastmine import classifier_scores, per_sample_grad_norms
 from fastmine.models import SmallCNN
 
 
@@ -45,7 +44,7 @@ def exercise(backend: str, device: str) -> None:
         torch.cuda.synchronize()
 
 
-@mock.patch("fastmine.backends.triton.rules.STRIPE_ENTRIES", 1)  # many stripes, as if large
+@mock.patch("fastmine.backends.triton.stripe.STRIPE_ENTRIES", 1)  # many stripes, as if large
 def exercise_rules(x: torch.Tensor, labels: torch.Tensor) -> None:
     for mining in ("semihard", "window"):
         fastmine.mine_triplets(x, labels, mining=mining, backend="triton")

@@ -1,4 +1,4 @@
-"""Compiles every GPU kernel for sm_80 and sm_90, without a GPU, and reports what each uses."""
+"""Compiles the GPU kernels without a GPU, and reports what each uses."""
 
 import argparse
 import sys
@@ -32,7 +32,7 @@ def main() -> None:
     print(table(rows))
     if faulty := sum(bool(row.faults()) for row in rows):
         sys.exit(f"{faulty} of {len(rows)} compiled kernels spill or pass a limit")
-    print(f"{len(rows)} compiled kernels: none spills or passes a limit")
+    print(f"{len(rows)} compiled kernels: none spills on sm_80 or sm_90, or passes a limit")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from .report import ARCHITECTURES, Row, inspect
+from .report import TUNED, Row, inspect
 
 SOURCES = Path(__file__).parents[2] / "csrc"
 
@@ -25,7 +25,7 @@ def rows(name_filter: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder) / "kernels.cubin"
         for source in sorted(SOURCES.glob("cuda/*.cu")):
-            for architecture in ARCHITECTURES:
+            for architecture in TUNED:
                 target = f"-arch=sm_{architecture}"
                 subprocess.run([nvcc, *flags, target, source, "-o", cubin], check=True)
                 for row in inspect(cubin, toolchain, architecture):

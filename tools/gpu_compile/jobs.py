@@ -6,7 +6,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
-from .report import ARCHITECTURES, Row
+from .report import OTHERS, TUNED, Row
 
 
 def _triton_rows(name_filter: str, folder: Path | None, architecture: int) -> list[Row]:
@@ -35,7 +35,7 @@ def compile_all(name_filter: str, tritons: list[Path | None], cuda: bool) -> lis
     jobs: list[tuple] = [
         (_triton_rows, name_filter, folder, architecture)
         for folder in tritons
-        for architecture in ARCHITECTURES
+        for architecture in TUNED + OTHERS
     ]
     jobs += [(_cuda_rows, name_filter)] * cuda
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:

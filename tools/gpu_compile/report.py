@@ -6,11 +6,14 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-ARCHITECTURES = (80, 90)
-SHARED_LIMIT = 99 * 1024  # what a block may have on sm_86 and sm_89, the least of sm_80 and newer
+TUNED = (80, 90)  # every kernel is compiled for these, and none may spill
+# Triton's matrix products take other forms on these, so the kernels that hold one are compiled too.
+OTHERS = (75, 89, 100, 120)
+# The shared memory that a block may have. sm_80 and sm_90 are held to that of sm_86.
+SHARED_KB = {75: 64, 80: 99, 89: 99, 90: 99, 100: 227, 120: 99}
 
 _FUNCTION = re.compile(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)")
-_MATRIX_INSTRUCTION = re.compile(r"\b[DHIQ]G?MMA\b")
+_MATRIX_INSTRUCTION = re.compile(r"\b(?:UTC)?[DHIQ]G?MMA\b")
 
 
 class Row(NamedTuple):
@@ -23,7 +26,10 @@ class Row(NamedTuple):
     tensor_cores: str  # the matrix instructions that it holds
 
     def faults(self) -> list[str]:
-        checks = {"spills": self.spilled > 0, "too much shared memory": self.shared > SHARED_LIMIT}
+        checks = {
+            "spills": self.spilled > 0 and self.architecture in TUNED,
+            "too much shared memory": self.shared > 1024 * SHARED_KB[self.architecture],
+        }
         return [fault for fault, found in checks.items() if found]
 
 

@@ -21,7 +21,7 @@ import fastmine.backends.triton as package
 from fastmine.backends.triton.launch import Kernel
 
 from . import launches
-from .report import Row, inspect
+from .report import TUNED, Row, inspect
 
 
 class OfflineDriver:
@@ -61,19 +61,29 @@ def _jit_functions(namespace: dict[str, Any]) -> dict[str, JITFunction]:
     return {name: value for name, value in values.items() if isinstance(value, JITFunction)}
 
 
-def uncovered(launched: list[JITFunction]) -> list[str]:
-    """The package's Triton functions that are neither launched nor named by one that is."""
-    reached, waiting = set(), list(launched)
+def _reached(launched: list[JITFunction]) -> dict[str, JITFunction]:
+    """These functions and all that they name, by name."""
+    reached, waiting = {}, list(launched)
     while waiting:
         function = waiting.pop()
         if _name(function) not in reached:
-            reached.add(_name(function))
+            reached[_name(function)] = function
             named = {n.id for n in ast.walk(function.parse()) if isinstance(n, ast.Name)}
             visible = _jit_functions(function.fn.__globals__)
             waiting += [visible[name] for name in named & visible.keys()]
+    return reached
+
+
+def uncovered(launched: list[JITFunction]) -> list[str]:
+    """The package's Triton functions that are neither launched nor named by one that is."""
     modules = pkgutil.walk_packages(package.__path__, package.__name__ + ".")
     namespaces = [vars(package)] + [vars(importlib.import_module(m.name)) for m in modules]
-    return sorted({_name(f) for n in namespaces for f in _jit_functions(n).values()} - reached)
+    names = {_name(f) for n in namespaces for f in _jit_functions(n).values()}
+    return sorted(names - _reached(launched).keys())
+
+
+def multiplies(function: JITFunction) -> bool:
+    return any("tl.dot(" in part.src for part in _reached([function]).values())
 
 
 def rows(name_filter: str, architecture: int) -> list[Row]:
@@ -82,7 +92,7 @@ def rows(name_filter: str, architecture: int) -> list[Row]:
 
     def intercept(function: JITFunction, *arguments: Any, **options: Any) -> None:
         launched.append(function)
-        if name_filter in _name(function):
+        if name_filter in _name(function) and (architecture in TUNED or multiplies(function)):
             compiled = run(function, *arguments, **options | {"warmup": True})
             label = f"{_name(function)} {_variant(function, arguments)}".rstrip()
             found.setdefault(compiled.hash, (label, compiled))
@@ -90,7 +100,7 @@ def rows(name_filter: str, architecture: int) -> list[Row]:
     with mock.patch.object(JITFunction, "run", intercept):
         for module in pkgutil.iter_modules(launches.__path__, launches.__name__ + "."):
             importlib.import_module(module.name).launch()
-    if missing := uncovered(launched):
+    if architecture in TUNED and (missing := uncovered(launched)):
         sys.exit(f"nothing in {launches.__name__} launches {', '.join(missing)}")
 
     result = []

@@ -11,7 +11,8 @@ from .keys import distances_of, indices_of
 from .launch import on_device
 from .ledger import MINED, Ledger
 from .matrix import add_pulls, fill_distances
-from .search import HARDEST, extreme_keys, neighbour_keys
+from .scan import HARDEST
+from .search import extreme_keys, neighbour_keys
 from .space import Space
 
 

@@ -20,7 +20,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import INF, Block, Count, block_indices, kernel
-from .space import DOT, Side, Space, load_rows
+from .metric import DOT
+from .space import Side, Space, load_rows
 
 TILE = tl.constexpr(128)  # the references that are sifted together
 _WIDTH_STEP = 64

@@ -14,7 +14,8 @@ from .costs import pair_cost, triplet_cost
 from .keys import NO_KEY
 from .launch import Block, Count, Real, any_of, block_indices, kernel
 from .ledger import LEFT_OUT, SUMS, Ledger, add_sum, add_sums, anchor_weight
-from .space import DOT, Side, direct_distances, in_metric, load_rows, pull_factors
+from .metric import DOT, direct_distances, in_metric, pull_factors
+from .space import Side, load_rows
 
 STAGED_BYTES = 2**23
 # How `charge_triplets` is told its triplets.
@@ -23,49 +24,51 @@ _LIST, _KEYS, _MATRIX = (tl.constexpr(form) for form in range(3))
 
 def charge(ledger: Ledger, rule: Rule, listed: Tensor, picked: bool = False) -> None:
     """Adds the costs of 3×T `listed`, or if `picked` of 2×B keys, to the ledger."""
-    space, total = ledger.space, listed.shape[1]
-    targets = ledger.sums, ledger.pulls, ledger.ref_pulls, ledger.ref_pulls
-
-    def launch(
-        start: int, count: int, outputs: tuple[Tensor | None, ...], rows: Tensor | None
-    ) -> None:
-        shared = space.anchors, space.refs, space.metric, ledger.anchor_weights
-        items = listed, total, start, count, rows
-        if isinstance(rule, PairRule):
-            charge_pairs[(charge_pairs.blocks(count),)](*shared, *items, *outputs[:3], *rule)
-        else:
-            options = _options(ledger, rule, _KEYS if picked else _LIST)
-            charge_triplets[(charge_triplets.blocks(count),)](*shared, *items, *outputs, *options)
-
+    total, form, targets = listed.shape[1], _KEYS if picked else _LIST, _targets(ledger, rule)
     if not torch.are_deterministic_algorithms_enabled():
         if total:
-            launch(0, total, targets, None)
+            _launch(ledger, rule, form, listed, 0, total, targets)
         return
-    if isinstance(rule, PairRule):
-        targets = *targets[:3], None
-    step = max(STAGED_BYTES // (8 * (space.anchors.width + SUMS.value)), 1)
+    step = max(STAGED_BYTES // (8 * (ledger.space.anchors.width + SUMS.value)), 1)
     for start in range(0, total, step):
         count = min(step, total - start)
         rows = listed.new_zeros((3, count))
-        staged = tuple(None if t is None else t.new_zeros((count, t.shape[1])) for t in targets)
-        launch(start, count, staged, rows)
-        for target, values, column in zip(targets, staged, (0, 0, 1, 2), strict=True):
+        staged = [None if t is None else t.new_zeros((count, t.shape[1])) for t in targets]
+        _launch(ledger, rule, form, listed, start, count, staged, rows)
+        for target, values, column in zip(targets, staged, (0, 0, 1, 2), strict=False):
             if target is not None and values is not None:
                 target.index_add_(0, rows[column], values)
 
 
 def charge_matrix(ledger: Ledger, rule: TripletRule, picks: Tensor, first_anchor: int) -> None:
     """Adds the costs of (first_anchor + i, j, picks[i, j]) where that is not −1, in any order."""
-    space, count = ledger.space, picks.numel()
-    shared = space.anchors, space.refs, space.metric, ledger.anchor_weights
-    items = picks, space.ref_count, first_anchor, count, None
-    targets = ledger.sums, ledger.pulls, ledger.ref_pulls, ledger.ref_pulls
-    options = _options(ledger, rule, _MATRIX)
-    charge_triplets[(charge_triplets.blocks(count),)](*shared, *items, *targets, *options)
+    _launch(ledger, rule, _MATRIX, picks, first_anchor, picks.numel(), _targets(ledger, rule))
 
 
-def _options(ledger: Ledger, rule: TripletRule, form: tl.constexpr) -> tuple[object, ...]:
-    return ledger.space.index_mask, rule.margin, int(rule.soft), rule.swap, form.value
+def _targets(ledger: Ledger, rule: Rule) -> list[Tensor | None]:
+    """What an item adds to: the sums, and the pulls of its anchor and of each of its references."""
+    references = 1 if isinstance(rule, PairRule) else 2
+    return [ledger.sums, ledger.pulls, *[ledger.ref_pulls] * references]
+
+
+def _launch(
+    ledger: Ledger,
+    rule: Rule,
+    form: tl.constexpr,
+    listed: Tensor,
+    first: int,
+    count: int,
+    targets: list[Tensor | None],
+    staged_rows: Tensor | None = None,
+) -> None:
+    space = ledger.space
+    sides = space.anchors, space.refs, space.metric, ledger.anchor_weights
+    shared = *sides, listed, listed.shape[1], first, count, staged_rows, *targets
+    if isinstance(rule, PairRule):
+        charge_pairs[(charge_pairs.blocks(count),)](*shared, *rule)
+    else:
+        options = space.index_mask, rule.margin, int(rule.soft), rule.swap, form.value
+        charge_triplets[(charge_triplets.blocks(count),)](*shared, *options)
 
 
 @triton.jit

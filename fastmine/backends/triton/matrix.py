@@ -10,17 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Block, Count, any_of, block_indices, kernel, paired_registers, splits
-from .space import (
-    DOT,
-    EUCLIDEAN,
-    Side,
-    Space,
-    in_metric,
-    load_rows,
-    pull_factors,
-    share_label,
-    tile_distances,
-)
+from .metric import DOT, EUCLIDEAN, in_metric, pull_factors, tile_distances, tile_kernel
+from .space import Side, Space, load_rows, share_label
 
 POSITIVE, NEGATIVE = tl.constexpr(1), tl.constexpr(2)  # an anchor's own row is 0
 
@@ -56,7 +47,7 @@ def add_pulls(
         pull[grid](*sides, distances, weights, target, transposed)
 
 
-@kernel(ROWS=32, COLUMNS=64, DIMS=16, DIRECT_DIMS=1, num_warps=8, num_stages=3)
+@tile_kernel
 def measure(
     anchors: Side,
     refs: Side,

@@ -1,55 +1,19 @@
 """Applies the rules that need whole rows of the distance matrix, a stripe of anchors at a time."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..protocol import PairRule, Progress, Rule, TripletRule
-from .launch import Kernel, in_steps
 from .ledger import Ledger
 from .listed import charge_matrix
-from .matrix import add_pulls, fill_distances
+from .matrix import add_pulls
+from .pairs import weigh_pairs
 from .ranks import Scratch, pick_semihard, weigh_band
-from .space import Side, Space
-from .stripe import Stripe, note_left_out, weigh_pairs
+from .space import Space
+from .stripe import Measured, fits_one_stripe, note_left_out, stripes
 from .visits import charge_visited, list_visited
-
-# Entries in a stripe. Each takes 17 bytes, and up to 16 more for ranks and picks.
-STRIPE_ENTRIES = 3_300_000
-_HEIGHT_STEP = 32
-
-
-class Measured(NamedTuple):
-    rows: slice
-    anchors: Side
-    stripe: Stripe
-
-    def run(self, kernel: Kernel, *arguments: object) -> None:
-        """Launches a kernel over the stripe."""
-        count, ref_count = len(self.anchors.norms), self.stripe.distances.shape[1]
-        kernel[(kernel.blocks(count),)](self.stripe, count, ref_count, *arguments)
-
-    def part(self, values: Tensor | None) -> Tensor | None:
-        return None if values is None else values[self.rows]
-
-
-def stripes(
-    space: Space, side: Side, progress: Progress | None = None, wait: bool = True
-) -> Iterator[Measured]:
-    """Measures `side` against the references, a stripe at a time, in one buffer."""
-    points, count = side.points, len(side.norms)
-    height = STRIPE_ENTRIES // space.ref_count
-    height = count if count <= height else max(height // _HEIGHT_STEP, 1) * _HEIGHT_STEP
-    shape = min(height, count), space.ref_count
-    kinds = points.new_empty(shape, dtype=torch.int8)
-    stripe = Stripe(points.new_empty(shape), kinds, points.new_empty(shape))
-    for rows in in_steps(points, height, progress, wait):
-        anchors = side.take(rows)
-        fill_distances(space, anchors, stripe.distances, kinds)
-        yield Measured(rows, anchors, stripe)
 
 
 def charge(ledger: Ledger, rule: Rule, wait: bool = False) -> None:
@@ -102,7 +66,7 @@ def _swaps_directly(space: Space, rule: TripletRule) -> bool:
     return (
         rule.mining == "semihard"
         and rule.swap
-        and space.ref_count**2 > STRIPE_ENTRIES
+        and not fits_one_stripe(space.ref_count, space.ref_count)
         and not torch.are_deterministic_algorithms_enabled()
     )
 

@@ -3,67 +3,62 @@
 This serves small batches, picks with limits, and the anchors that the sieve could not settle.
 """
 
+from typing import Any, NamedTuple
+
 import triton.language as tl
 from torch import Tensor
 
 from ..protocol import Pick
 from .keys import NO_KEY, key_distance, pack
-from .launch import (
-    Block,
-    Count,
-    Real,
-    any_of,
-    block_indices,
-    exact,
-    kernel,
-    splits,
-)
-from .space import Side, Space, in_metric, on_side, tile_distances
+from .launch import Block, Count, Real, any_of, block_indices, exact, splits
+from .metric import in_metric, tile_distances, tile_kernel
+from .space import Side, Space, on_side
 
+HARDEST = Pick(farthest=True), Pick(farthest=False)
 # The host cannot know how long a queue is, so a fixed number of programs work through it.
 _QUEUE_BLOCKS = 4
 
 
-def scan_hardest(
-    space: Space, keys: Tensor, rows: slice, queue: tuple[Tensor, Tensor, Tensor] | None = None
-) -> None:
-    """Lowers 2×B `keys` to the farthest positives and the nearest negatives.
+class Queue(NamedTuple):
+    """The anchors that are left to scan."""
 
-    A `queue` replaces `rows`: 2×B anchors, how many there are on each side, and an order of the
-    references in which a class lies together.
-    """
-    _launch(space, keys, rows, queue or (None, None, None), 0, 2, Pick(farthest=True), False)
+    anchors: Any  # sides × B
+    lengths: Any  # how many there are on each side
+    order: Any  # of the references, in which a class lies together
 
 
-def scan_picks(space: Space, keys: Tensor, rows: slice, positive: Pick, negative: Pick) -> None:
+def scan_hardest(space: Space, keys: Tensor, rows: slice, queue: Queue | None = None) -> None:
+    """Lowers 2×B `keys` to the hardest picks of `rows`, or of those among them that are queued."""
+    _launch(space, keys, rows, queue, HARDEST, None)
+
+
+def scan_picks(space: Space, keys: Tensor, rows: slice, picks: tuple[Pick, Pick]) -> None:
     """Lowers 2×B `keys` to any two picks; a semi-hard one comes after the one it depends on."""
-    picks = positive, negative
-    for side in (1, 0) if positive.semihard else (0, 1):
-        rival_farthest = picks[1 - side].farthest
-        _launch(space, keys, rows, (None, None, None), side, 1, picks[side], True, rival_farthest)
+    for side in (1, 0) if picks[0].semihard else (0, 1):
+        _launch(space, keys, rows, None, picks, side)
 
 
 def _launch(
     space: Space,
     keys: Tensor,
     rows: slice,
-    queue: tuple[Tensor | None, ...],
-    side: int,
-    sides: int,
-    pick: Pick,
-    limited: bool,
-    rival_farthest: bool = False,
+    queue: Queue | None,
+    picks: tuple[Pick, Pick],
+    side: int | None,
 ) -> None:
+    """Scans one side within its pick's limits, or both sides with none."""
+    limited = side is not None
+    sides, pick = 1 if limited else 2, picks[side or 0]
     blocks = scan.blocks(rows.stop - rows.start)
-    blocks = blocks if queue[0] is None else min(blocks, _QUEUE_BLOCKS)
+    blocks = blocks if queue is None else min(blocks, _QUEUE_BLOCKS)
     grid = blocks, splits(blocks * sides, scan.blocks(space.ref_count, "COLUMNS")), sides
-    farthest = pick.farthest << side | rival_farthest << (1 - side)
+    farthest = picks[0].farthest | picks[1].farthest << 1
+    work = keys, space.index_mask, rows.start, rows.stop, queue, side or 0, farthest
     limits = float(pick.low), float(pick.high), int(pick.semihard), limited
-    work = keys, space.index_mask, rows.start, rows.stop, *queue, side, farthest
     scan[grid](*space.measuring(space.anchors), *work, *limits, space.words)
 
 
-@kernel(ROWS=32, COLUMNS=64, DIMS=16, DIRECT_DIMS=1, num_warps=8, num_stages=3)
+@tile_kernel
 def scan(
     anchors: Side,
     refs: Side,
@@ -74,9 +69,7 @@ def scan(
     index_mask: Count,
     first: Count,
     last: Count,
-    queue: Block,
-    queued: Block,
-    order: Block,
+    queue: Queue,  # or None
     first_side: Count,
     farthest: Count,  # one bit for each side
     low: Real,
@@ -94,22 +87,22 @@ def scan(
     offset = side.to(tl.int64) * count
     length = last - first
     if queue is not None:
-        length = tl.load(queued + side)
+        length = tl.load(queue.lengths + side)
 
     # Hoisting the addresses out of these loops would spill registers.
     blocks, tiles = tl.cdiv(length, ROWS), tl.cdiv(ref_count, COLUMNS)
     for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), disable_licm=True):
         rows, live = block_indices(block, length, ROWS)
         if queue is not None:
-            rows = tl.load(queue + offset + rows)
+            rows = tl.load(queue.anchors + offset + rows)
         else:
             rows += first
         best = tl.full((ROWS,), NO_KEY, tl.int64)
         for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), disable_licm=True):
             # Indices past the end repeat the last, which changes no extreme.
             columns = block_indices(tile, ref_count, COLUMNS)[0]
-            if order is not None:
-                columns = tl.load(order + columns)
+            if queue is not None:
+                columns = tl.load(queue.order + columns)
             wanted = on_side(anchors, refs, rows[:, None], columns[None, :], side, WORDS)
             if any_of(wanted):
                 d = tile_distances(anchors, refs, rows, columns, wanted, metric, DIMS, DIRECT_DIMS)

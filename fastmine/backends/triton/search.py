@@ -1,18 +1,17 @@
 """Finds extremes and neighbours: through the sieve where that pays, and exactly in any case."""
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ..protocol import Pick, Progress
-from .keys import no_keys
-from .launch import architecture, in_steps
-from .rules import stripes
-from .scan import scan_hardest, scan_picks
+from .keys import no_keys, pack
+from .launch import Block, Count, architecture, in_steps, kernel
+from .scan import HARDEST, scan_hardest, scan_picks
 from .sieve import MOST_NEIGHBOURS, Sieve
 from .space import Side, Space
-from .stripe import key_negatives
+from .stripe import Stripe, load_tile, stripe_rows, stripes
 
-HARDEST = Pick(farthest=True), Pick(farthest=False)
 # The multiply-adds from which the sieve should repay its launches, by whether the GPU has fast
 # float64. Both are about 0.1 ms of a scan, by the data sheets; neither has been measured.
 SIEVE_FROM = {True: 2**30, False: 2**25}
@@ -38,11 +37,11 @@ def extreme_keys(
     step = max(STEP_WORK // space.refs.points.numel(), 1024) if wait else space.count
     for rows in in_steps(points, step, progress, wait):
         if sieve is not None:
-            scan_hardest(space, keys, rows, (*sieve.search(keys, rows), sieve.refs.order))
+            scan_hardest(space, keys, rows, sieve.search(keys, rows))
         elif picks == HARDEST:
             scan_hardest(space, keys, rows)
         else:
-            scan_picks(space, keys, rows, *picks)
+            scan_picks(space, keys, rows, picks)
     return keys
 
 
@@ -52,9 +51,9 @@ def neighbour_keys(space: Space, k: int, progress: Progress | None) -> Tensor:
         return _select(space, space.anchors, k, progress)
     sieve, keys = Sieve(space), no_keys(space.anchors.points, space.count, k)
     for rows in in_steps(keys, NEIGHBOUR_STEP, progress):
-        queue, queued = sieve.search(keys, rows, k)
-        if length := int(queued):
-            unsettled = queue[0, :length]
+        queue = sieve.search(keys, rows, k)
+        if length := int(queue.lengths):
+            unsettled = queue.anchors[0, :length]
             keys[unsettled] = _select(space, space.anchors.take(unsettled), k, None)
     return keys.sort(1).values
 
@@ -67,3 +66,21 @@ def _select(space: Space, anchors: Side, k: int, progress: Progress | None) -> T
         measured.run(key_negatives, keys, space.index_mask)
         nearest[measured.rows] = keys[:count].topk(k, largest=False).values
     return nearest
+
+
+@kernel(ROWS=1, COLUMNS=2048, num_warps=16)
+def key_negatives(
+    stripe: Stripe,
+    count: Count,
+    ref_count: Count,
+    keys: Block,
+    index_mask: Count,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A key for each negative, so that any selection of the smallest breaks ties by index."""
+    _rows, live, starts = stripe_rows(count, ref_count, ROWS)
+    for first in range(0, ref_count, COLUMNS):
+        columns, d, _positive, negative = load_tile(stripe, starts, live, first, ref_count, COLUMNS)
+        found = pack(d, columns, negative, index_mask)
+        tl.store(keys + starts + columns, found, live & (columns < ref_count))

@@ -31,7 +31,9 @@ from .launch import (
     paired_registers,
     splits,
 )
-from .space import DOT, Side, Space, direct_distances, on_side, share_label
+from .metric import DOT, direct_distances
+from .scan import Queue
+from .space import Side, Space, on_side, share_label
 
 MOST_NEIGHBOURS = 32  # beyond this, too many of them fall into one slot
 _EXTREME_SLOTS, _NEIGHBOUR_SLOTS = 128, 1024  # the most for an anchor
@@ -81,11 +83,11 @@ class Sieve:
             labels, order = side.labels, torch.arange(len(side.labels), device=side.labels.device)
         return halves_of(side, order, self.frame, self.space.metric), labels
 
-    def search(self, keys: Tensor, rows: slice, k: int | None = None) -> tuple[Tensor, Tensor]:
+    def search(self, keys: Tensor, rows: slice, k: int | None = None) -> Queue:
         """Fills `keys` for the anchors at `rows` of the label order.
 
         They are 2×B, of the farthest positives and nearest negatives, or B×k, of the nearest
-        negatives in no order. Returns the unsettled anchors of each side, and their numbers.
+        negatives in no order. Returns the anchors that it could not settle.
         """
         space, length = self.space, rows.stop - rows.start
         padded, width = self.refs.points.shape
@@ -97,15 +99,17 @@ class Sieve:
 
         bounds = keys.new_empty((sides, length, parts, tile["SLOTS"]), dtype=torch.float32)
         slots = Slots(bounds, torch.empty_like(bounds, dtype=torch.int32), torch.empty_like(bounds))
-        shared = *space.measuring(space.anchors), self.anchors, self.refs, slots, rows.start, length
+        pairing = space.anchors, space.refs, self.anchors, self.refs, space.ref_count
+        shared = *pairing, slots, rows.start, length
         sift[(blocks, parts, sides)](*shared, *self.classes, space.words, width, **tile)
 
-        queue = keys.new_empty((sides, space.count))
-        queued = keys.new_zeros(sides, dtype=torch.int32)
-        answer = keys, space.index_mask, k or 1, queue, queued
+        lengths = keys.new_zeros(sides, dtype=torch.int32)
+        queue = Queue(keys.new_empty((sides, space.count)), lengths, self.refs.order)
+        measuring = space.count, space.metric, self.frame, parts
+        answer = keys, space.index_mask, k or 1, queue
         sizes = space.words, most_parts, tile["SLOTS"], 1 if k is None else MOST_NEIGHBOURS
-        refine[(refine.blocks(length), sides)](*shared, self.frame, parts, *answer, *sizes)
-        return queue, queued
+        refine[(refine.blocks(length), sides)](*shared, *measuring, *answer, *sizes)
+        return queue
 
 
 @triton.jit
@@ -135,11 +139,9 @@ def _keep(bounds: Block, tile: Block, best: Block, tiles: Block, rests: Block) -
 def sift(
     anchors: Side,
     refs: Side,
-    count: Count,
-    ref_count: Count,
-    metric: Count,
     halves: Halves,
     ref_halves: Halves,
+    ref_count: Count,
     slots: Slots,
     first: Count,
     length: Count,
@@ -248,21 +250,20 @@ def _matters(bounds: Block, kept: Block, floor: Block, unit: Block, index_mask: 
 def refine(
     anchors: Side,
     refs: Side,
-    count: Count,
-    ref_count: Count,
-    metric: Count,
     halves: Halves,
     ref_halves: Halves,
+    ref_count: Count,
     slots: Slots,
     first: Count,
     length: Count,
+    count: Count,
+    metric: Count,
     frame: Block,
     parts: Count,
     keys: Block,
     index_mask: Count,
     k: Count,
-    queue: Block,
-    queued: Block,
+    queue: Queue,
     WORDS: tl.constexpr,
     MOST_PARTS: tl.constexpr,
     SLOTS: tl.constexpr,
@@ -311,5 +312,5 @@ def refine(
     output = side + tl.num_programs(1) - 2
     offset = output.to(tl.int64) * count
     tl.store(keys + (offset + rows) * k + places, kept, live & ~unsettled & (places < k))
-    turn = tl.atomic_add(queued + output + 0 * rows, 1, live & unsettled, sem="relaxed")
-    tl.store(queue + offset + turn, rows, live & unsettled)
+    turn = tl.atomic_add(queue.lengths + output + 0 * rows, 1, live & unsettled, sem="relaxed")
+    tl.store(queue.anchors + offset + turn, rows, live & unsettled)

@@ -1,9 +1,4 @@
-"""A batch as the kernels see it: normalised float64 points, and the distances between them.
-
-A tile of distances is |x|² + |y|² − 2x·y on the float64 tensor cores. Its error is at most
-D·2⁻⁵²(|x|² + |y|²), so entries under `cancelled`·(|x|² + |y|²) are redone by direct differences.
-That leaves each within 2·10⁻⁶ of itself at worst, or 2·10⁻¹⁰ for float64 input.
-"""
+"""A batch as the kernels see it: normalised float64 points, and which share a label."""
 
 from typing import Any, NamedTuple
 
@@ -14,9 +9,8 @@ from torch import Tensor
 
 from ..codes import METRICS
 from ..protocol import Batch, working_type
-from .launch import Block, Count, any_of, block_indices, kernel
+from .launch import Block, Count, block_indices, kernel
 
-EUCLIDEAN, DOT = tl.constexpr(METRICS["euclidean"]), tl.constexpr(METRICS["dot"])
 _WIDTH_STEP = 16  # the depth of one matrix instruction
 
 
@@ -28,7 +22,7 @@ class Side(NamedTuple):
     labels: Any
     own: Any  # each row's index among the references, or −1
     width: int
-    cancelled: float
+    cancelled: float  # see `metric`
 
     def take(self, rows: slice | Tensor) -> "Side":
         if isinstance(rows, slice) and rows == slice(0, len(self.norms)):
@@ -59,6 +53,8 @@ class Space:
         self.refs, self.ref_scales = self._side(batch.refs, batch.ref_labels, order)
 
     def _side(self, rows: Tensor, labels: Tensor | None, own: Tensor) -> tuple[Side, Tensor | None]:
+        # Code compiled for another alignment adds in another order, so equal rows would differ.
+        rows = rows.clone() if rows.data_ptr() % 16 else rows
         count, dims = rows.shape
         width = -(-dims // _WIDTH_STEP) * _WIDTH_STEP
         points = rows.new_empty((count, width), dtype=torch.float64)
@@ -149,62 +145,3 @@ def on_side(
     """Which references are their anchor's positives (side 0), or its negatives (side 1)."""
     shared = share_label(anchors, refs, rows, columns, WORDS)
     return (shared.to(tl.int32) != side) & (columns != tl.load(anchors.own + rows))
-
-
-@triton.jit
-def direct_distances(
-    left: Side, right: Side, rows: Block, columns: Block, metric: Block, DIMS: tl.constexpr
-) -> Block:
-    """Σ(x − y)² or −x·y for indices that broadcast together, one coordinate at a time."""
-    total = tl.zeros_like(tl.expand_dims(rows + columns, -1) + tl.arange(0, DIMS)).to(tl.float64)
-    for start in range(0, left.width, DIMS):
-        dims = start + tl.arange(0, DIMS)
-        x = load_rows(left.points, rows, dims, left.width)
-        y = load_rows(right.points, columns, dims, left.width)
-        total += tl.where(metric == DOT, -x * y, (x - y) * (x - y))
-    return tl.sum(total, -1)
-
-
-@triton.jit
-def tile_distances(
-    anchors: Side,
-    refs: Side,
-    rows: Block,
-    columns: Block,
-    wanted: Block,
-    metric: Block,
-    DIMS: tl.constexpr,
-    DIRECT_DIMS: tl.constexpr,
-) -> Block:
-    """Σ(x − y)² or −x·y for all rows × columns; only the `wanted` ones are sure to be accurate."""
-    products = tl.zeros(wanted.shape, tl.float64)
-    for start in range(0, anchors.width, DIMS):
-        dims = start + tl.arange(0, DIMS)
-        x = load_rows(anchors.points, rows, dims, anchors.width)
-        y = load_rows(refs.points, columns, dims, anchors.width)
-        products = tl.dot(x, tl.trans(y), products, out_dtype=tl.float64)
-    norms = tl.load(anchors.norms + rows)[:, None] + tl.load(refs.norms + columns)[None, :]
-    distances = tl.where(metric == DOT, -products, norms - 2 * products)
-    unsure = wanted & ~(distances >= anchors.cancelled * norms)
-    if any_of(unsure) & (metric != DOT):
-        redone = direct_distances(anchors, refs, rows[:, None], columns[None, :], 0, DIRECT_DIMS)
-        distances = tl.where(unsure, redone, distances)
-    return distances
-
-
-@triton.jit
-def in_metric(distances: Block, metric: Block) -> Block:
-    """Takes the square root, if the metric has one."""
-    if metric == EUCLIDEAN:
-        distances = tl.sqrt(distances)
-    return distances
-
-
-@triton.jit
-def pull_factors(weights: Block, distances: Block, metric: Block) -> Block:
-    """c such that the gradient of weight·d(x, y) for x is c·(x − y), or −c·y for dot products."""
-    if metric == EUCLIDEAN:
-        factors = weights * reciprocal(distances)
-    else:
-        factors = weights * tl.where(metric == DOT, 1.0, tl.where(distances == 0, 0.0, 2.0))
-    return factors

@@ -3,22 +3,63 @@
 A kernel over a stripe gives each anchor to one program, which walks along its row.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from .costs import pair_cost
-from .keys import pack
-from .launch import Block, Count, Real, block_indices, kernel
-from .ledger import LEFT_OUT, add_sum, add_sums, anchor_weight
-from .matrix import NEGATIVE, POSITIVE
+from ..protocol import Progress
+from .launch import Block, Count, Kernel, block_indices, in_steps, kernel
+from .ledger import LEFT_OUT, add_sum
+from .matrix import NEGATIVE, POSITIVE, fill_distances
+from .space import Side, Space
+
+# Entries in a stripe. Each takes 17 bytes, and up to 16 more for ranks and picks.
+STRIPE_ENTRIES = 3_300_000
+_HEIGHT_STEP = 32
 
 
 class Stripe(NamedTuple):
     distances: Any  # float64
     kinds: Any  # int8
     weights: Any  # float64: ∂loss/∂distances
+
+
+def fits_one_stripe(count: int, ref_count: int) -> bool:
+    return count * ref_count <= STRIPE_ENTRIES
+
+
+class Measured(NamedTuple):
+    rows: slice
+    anchors: Side
+    stripe: Stripe
+
+    def run(self, kernel: Kernel, *arguments: object) -> None:
+        """Launches a kernel over the stripe."""
+        count, ref_count = len(self.anchors.norms), self.stripe.distances.shape[1]
+        kernel[(kernel.blocks(count),)](self.stripe, count, ref_count, *arguments)
+
+    def part(self, values: Tensor | None) -> Tensor | None:
+        return None if values is None else values[self.rows]
+
+
+def stripes(
+    space: Space, side: Side, progress: Progress | None = None, wait: bool = True
+) -> Iterator[Measured]:
+    """Measures `side` against the references, a stripe at a time, in one buffer."""
+    points, count = side.points, len(side.norms)
+    height = max(STRIPE_ENTRIES // space.ref_count // _HEIGHT_STEP, 1) * _HEIGHT_STEP
+    height = count if fits_one_stripe(count, space.ref_count) else height
+    shape = min(height, count), space.ref_count
+    kinds = points.new_empty(shape, dtype=torch.int8)
+    stripe = Stripe(points.new_empty(shape), kinds, points.new_empty(shape))
+    for rows in in_steps(points, height, progress, wait):
+        anchors = side.take(rows)
+        fill_distances(space, anchors, stripe.distances, kinds)
+        yield Measured(rows, anchors, stripe)
 
 
 @triton.jit
@@ -71,58 +112,3 @@ def note_left_out(
     COLUMNS: tl.constexpr,
 ) -> None:
     count_left_out(stripe, sums, count, ref_count, ROWS, COLUMNS)
-
-
-@kernel(ROWS=1, COLUMNS=512, num_warps=8)
-def weigh_pairs(
-    stripe: Stripe,
-    count: Count,
-    ref_count: Count,
-    sums: Block,
-    anchor_weights: Block,
-    positive_margin: Real,
-    negative_margin: Real,
-    power: Count,
-    weight: Real,
-    beyond: Real,
-    within: Real,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    rows, live, starts = stripe_rows(count, ref_count, ROWS)
-    scale = anchor_weight(anchor_weights, rows)
-    zero, none = tl.zeros((ROWS, COLUMNS), tl.float64), tl.zeros((ROWS, COLUMNS), tl.int32)
-    costs, to_positives, to_negatives = zero, zero, zero
-    actives, positives, negatives = none, none, none
-    for first in range(0, ref_count, COLUMNS):
-        columns, d, positive, negative = load_tile(stripe, starts, live, first, ref_count, COLUMNS)
-        cost, slopes, active, positive, negative = pair_cost(
-            d, positive, negative, positive_margin, negative_margin, power, weight, beyond, within
-        )
-        tl.store(stripe.weights + starts + columns, slopes * scale, live & (columns < ref_count))
-        costs += cost
-        actives += active.to(tl.int32)
-        positives += positive.to(tl.int32)
-        negatives += negative.to(tl.int32)
-        to_positives += tl.where(positive, d, 0)
-        to_negatives += tl.where(negative, d, 0)
-    counts = actives, positives + negatives, positives, negatives
-    add_sums(sums, rows, live, costs, *counts, to_positives, to_negatives)
-
-
-@kernel(ROWS=1, COLUMNS=2048, num_warps=16)
-def key_negatives(
-    stripe: Stripe,
-    count: Count,
-    ref_count: Count,
-    keys: Block,
-    index_mask: Count,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """A key for each negative, so that any selection of the smallest breaks ties by index."""
-    _rows, live, starts = stripe_rows(count, ref_count, ROWS)
-    for first in range(0, ref_count, COLUMNS):
-        columns, d, _positive, negative = load_tile(stripe, starts, live, first, ref_count, COLUMNS)
-        found = pack(d, columns, negative, index_mask)
-        tl.store(keys + starts + columns, found, live & (columns < ref_count))

@@ -8,7 +8,7 @@ import torch
 
 from fastmine.backends import triton as backend
 from fastmine.backends.protocol import Batch, PairRule, Pick, Rule, TripletRule
-from fastmine.backends.triton import rules, search
+from fastmine.backends.triton import search, stripe
 
 ROWS = 48
 HARD, SEMIHARD, BAND = (TripletRule(mining) for mining in ("hard", "semihard", "band"))
@@ -45,7 +45,7 @@ def launch() -> None:
         _loss(listed, rule)
 
     for entries in (ROWS**2, 0):  # one stripe of references, and many
-        with mock.patch.object(rules, "STRIPE_ENTRIES", entries):
+        with mock.patch.object(stripe, "STRIPE_ENTRIES", entries):
             _loss(plain, SEMIHARD._replace(swap=True))
 
     # All that is optional at once, which takes the most registers.

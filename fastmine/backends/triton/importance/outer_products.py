@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...importance import CANCELLED, Factor
-from ..launch import Block, Count, kernel, on_device, splits
+from ..launch import Block, Count, architecture, kernel, on_device, splits
 
 
 class Matrices(NamedTuple):
@@ -116,6 +116,7 @@ def _direct(
 
 _SHORT_GRAM = kernel(SIDE=16, DEPTH=64, num_warps=4, num_stages=2)(_gram)
 _GRAM = kernel(SIDE=32, DEPTH=32, num_warps=4, num_stages=2)(_gram)
+_NARROW_DIRECT = kernel(SIDE=32, DEPTH=16, num_warps=4, num_stages=2)(_direct)
 _DIRECT = kernel(SIDE=64, DEPTH=16, num_warps=8, num_stages=2, maxnreg=255)(_direct)
 
 
@@ -143,11 +144,14 @@ def _gram_form(inputs: Factor, grads: Factor) -> tuple[Tensor, ...]:
 
 def _direct_form(inputs: Factor, grads: Factor, wanted: Tensor | None) -> Tensor:
     samples, groups = inputs.view.shape[:2]
-    tiles = _DIRECT.blocks(inputs.width, "SIDE") * _DIRECT.blocks(grads.width, "SIDE")
+    # On these GPUs a tile of 64 rows goes through tensor memory. Triton 3.6 then fails on float64,
+    # and up to 3.8 is reported to miscompile chained products, of which tf32x3 is made.
+    chosen = _NARROW_DIRECT if 100 <= architecture() < 120 else _DIRECT
+    tiles = chosen.blocks(inputs.width, "SIDE") * chosen.blocks(grads.width, "SIDE")
     parts = splits(samples * groups, tiles)
     sums = inputs.view.new_empty((samples, groups, parts), dtype=torch.float64)
     matrices = _matrices(inputs, True), _matrices(grads, True)
-    _DIRECT[(samples * groups * parts,)](*matrices, wanted, sums, groups, parts)
+    chosen[(samples * groups * parts,)](*matrices, wanted, sums, groups, parts)
     return sums.sum(2)
 
 
