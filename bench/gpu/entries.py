@@ -12,8 +12,7 @@ import fastmine
 from bench import peers
 from bench.gpu import names
 from bench.gpu.timing import Step
-from fastmine.importance.classifier import classifier_scores
-from fastmine.importance.norms import per_sample_grad_norms
+from fastmine import classifier_scores, per_sample_grad_norms
 from fastmine.models import SiameseMLP, SmallCNN
 
 
@@ -83,8 +82,23 @@ _LIBRARIES = {
 _OURS = names.CUDA, names.TRITON
 
 
+def targets(device: str) -> Iterator[Entry]:
+    """All that the verdicts on the targets need."""
+    large = Shape(65536, 128, 8, dtype=torch.bfloat16)
+
+    def matmul() -> Step:
+        x = large.draw(device)[0].detach()
+        products = x.new_empty(len(x), len(x))
+        return lambda: torch.mm(x, x.T, out=products)
+
+    yield from _losses("hard", _FACENET, device, *_OURS)
+    yield from _losses("hard", large, device, names.TRITON)
+    yield Entry(f"hard, {large}", names.MATMUL, matmul)
+    rivals = names.COMPILED, names.COMPILED_TF32, names.METRIC_LEARNING
+    yield from _losses("hard", _FACENET, device, *rivals)
+
+
 def hard(device: str) -> Iterator[Entry]:
-    yield from _losses("hard", _FACENET, device, *_OURS, names.COMPILED, names.COMPILED_TF32)
     yield from _losses("hard", _FACENET, device, names.BY_HAND)
     kinds = [_FACENET._replace(kind=kind) for kind in ("clustered", "collapsed")]
     for shape in (*kinds, Shape(256, 128, 4), Shape(2048, 768, 4)):
@@ -97,18 +111,6 @@ def crossover(device: str) -> Iterator[Entry]:
             yield from _losses("hard", Shape(rows, width, 8), device, *_OURS)
 
 
-def large(device: str) -> Iterator[Entry]:
-    shape = Shape(65536, 128, 8, dtype=torch.bfloat16)
-
-    def matmul() -> Step:
-        x = shape.draw(device)[0].detach()
-        products = x.new_empty(len(x), len(x))
-        return lambda: torch.mm(x, x.T, out=products)
-
-    yield from _losses("hard", shape, device, names.TRITON)
-    yield Entry(f"hard, {shape}", names.MATMUL, matmul)
-
-
 def rules(device: str) -> Iterator[Entry]:
     for contender in (names.TRITON, names.BY_HAND, names.COMPILED):
         for rule in peers.RULES[1:]:
@@ -118,7 +120,8 @@ def rules(device: str) -> Iterator[Entry]:
 def libraries(device: str) -> Iterator[Entry]:
     for library in _LIBRARIES:
         for rule in peers.RULES:
-            yield from _losses(rule, _FACENET, device, library)
+            if (rule, library) != ("hard", names.METRIC_LEARNING):  # one of the targets
+                yield from _losses(rule, _FACENET, device, library)
 
 
 def neighbours(device: str) -> Iterator[Entry]:
@@ -192,5 +195,5 @@ def norms(device: str) -> Iterator[Entry]:
 
 SECTIONS = {
     section.__name__: section
-    for section in (hard, crossover, large, rules, scores, neighbours, norms, libraries)
+    for section in (targets, hard, crossover, rules, scores, neighbours, norms, libraries)
 }

@@ -81,19 +81,24 @@ def _figures(rows: list[Row]) -> str:
     return _table(("Case", "Contender", "Launched, µs", "CUDA graph, µs", "Peak, MB"), lines)
 
 
-def markdown(results: dict[str, Any]) -> str:
+def sections(results: dict[str, Any]) -> list[str]:
+    """The report in Markdown, the most important part first."""
     machine = ", ".join(f"{key} {value}" for key, value in results["machine"].items())
     steps = [(step["name"], step["status"], step["summary"]) for step in results["steps"]]
     parts = [f"`make gpu-check`: {machine}.", _table(("Step", "Status", "Summary"), steps)]
     if results["rehearsal"]:
         parts[0] = f"A rehearsal on the CPU ({machine}). Its figures say nothing about a GPU."
     rows, work = results["benchmarks"], crossover(results["benchmarks"])
-    parts += [
+    return [
+        *parts,
         _targets(rows),
         "The crossover was not measured." if work is None else f"Crossover: B²·D = {work:_}.",
         _figures([row for row in rows if row["section"] != "crossover"]),
     ]
-    return "\n\n".join(parts) + "\n"
+
+
+def markdown(results: dict[str, Any]) -> str:
+    return "\n\n".join(sections(results)) + "\n"
 
 
 def write_page(results: dict[str, Any], page: Path) -> None:

@@ -54,14 +54,3 @@ def capture(step: Step) -> tuple[Step, object]:
     with torch.cuda.graph(graph, stream=stream):
         outputs = step()
     return graph.replay, outputs
-
-
-def is_gpu_lost() -> bool:
-    """After a fault in a kernel, every later CUDA call of the process fails."""
-    if not torch.cuda.is_initialized():
-        return False
-    try:
-        torch.ones(1, device="cuda").item()
-    except RuntimeError:
-        return True
-    return False

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from bench.gpu import entries, names, table
-from tools.gpu_check import runner
+from tools.gpu_check import plan, runner
 from tools.gpu_check.plan import Plan
 
 
@@ -46,9 +46,37 @@ def test_a_hanging_step_is_ended_with_its_children(tmp_path, monkeypatch):
     assert time.monotonic() - start < 30
 
 
-def test_the_limits_add_up_to_under_eight_minutes(tmp_path):
-    stages = Plan(tmp_path, rehearsal=False).stages()
-    assert sum(max(s.limit for s in stage) + 2 * runner.GRACE_SECONDS for stage in stages) < 475
+def test_a_run_out_of_time_loses_only_its_last_steps(tmp_path):
+    quick, slow = ["true"], ["sleep", "60"]
+    stages = [
+        [("slow", slow, 0.2), ("quick", quick, 30)],
+        [("cut", slow, 30)],
+        [("last", quick, 30)],
+    ]
+    steps = [[runner.Step(name, [line], limit) for name, line, limit in stage] for stage in stages]
+    ends = {record["name"]: record["status"] for record in runner.run_stages(steps, 1.5, tmp_path)}
+    assert ends == {"quick": "passed", "slow": "timed out", "cut": "timed out", "last": "not run"}
+
+
+def test_failures_are_named_though_a_test_hangs_and_the_run_is_cut_short(tmp_path):
+    (tmp_path / "test_kernels.py").write_text(
+        "import os, signal, time\n"
+        "def test_hung(): time.sleep(60)\n"
+        "def test_wrong(): assert 1 == 2\n"
+        "def test_cut(): time.sleep(0.5); os.killpg(0, signal.SIGKILL)\n"
+    )
+    command = [sys.executable, "-m", "pytest", str(tmp_path), *plan.pytest_options(0, 1)]
+    failures = runner.run(runner.Step("step", [command], 50), tmp_path)["failures"]
+    assert [line.split("::")[1].split()[0] for line in failures] == ["test_hung", "test_wrong"]
+
+
+def test_the_verdicts_come_within_eight_minutes_even_if_every_step_before_them_hangs(tmp_path):
+    seconds, reached = 0, set()
+    for stage in Plan(tmp_path, rehearsal=False).stages():
+        seconds += max(step.limit for step in stage) + 2 * runner.GRACE_SECONDS
+        reached |= {step.name for step in stage if seconds < plan.SECONDS}
+    assert reached >= {"suite-triton", "suite-cuda", "device-triton", "device-cuda", "time-targets"}
+    assert plan.SECONDS + 2 * runner.GRACE_SECONDS < 470
 
 
 def test_every_section_is_timed_alone(tmp_path):
@@ -93,10 +121,9 @@ def test_the_page_gets_the_verdicts_but_never_a_rehearsal(tmp_path):
         names.MATMUL: {"normal_us": 900},
     }
     rows = [
-        {"section": section, "case": entry.case, "contender": entry.contender}
+        {"section": "targets", "case": entry.case, "contender": entry.contender}
         | figures.get(entry.contender, {"error": "broken"})
-        for section in ("hard", "large")
-        for entry in entries.SECTIONS[section]("cpu")
+        for entry in entries.targets("cpu")
     ]
     results = {"rehearsal": True, "machine": {"GPU": "G"}, "steps": [], "benchmarks": rows}
     page, original = tmp_path / "gpu.md", table.PAGE.read_text()

@@ -7,7 +7,6 @@ import platform
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ import torch
 
 from bench.gpu import table
 
-from .plan import Plan
-from .runner import ROOT, run
+from .plan import SECONDS, Plan
+from .runner import ROOT, run_stages
 
 
 def describe_machine(rehearsal: bool) -> dict[str, str]:
@@ -29,6 +28,12 @@ def describe_machine(rehearsal: bool) -> dict[str, str]:
 def measurements(scratch: Path) -> list[dict[str, Any]]:
     files = sorted(scratch.glob("time-*.jsonl"), key=lambda path: path.stat().st_mtime)
     return [json.loads(line) for path in files for line in path.read_text().splitlines()]
+
+
+def report(results: dict[str, Any]) -> str:
+    """The most important part last, since only the end of a long output may be seen."""
+    failures = [line for step in results["steps"] for line in step["failures"][:3]]
+    return "\n\n".join([*reversed(table.sections(results)), "\n".join(failures)])
 
 
 def main() -> int:
@@ -55,23 +60,23 @@ def main() -> int:
         names = [step.name for stage in stages for step in stage]
         if unknown := [word for word in options.only if not any(word in name for name in names)]:
             parser.error(f"no step is named like {unknown[0]!r}; they are {', '.join(names)}")
-        for stage in stages:
-            steps = [
-                step._replace(limit=step.limit * options.patience)
+        patience = options.patience * (10 if options.rehearse else 1)  # simulation is slow
+        chosen = [
+            [
+                step._replace(limit=step.limit * patience)
                 for step in stage
                 if any(word in step.name for word in options.only)
             ]
-            with ThreadPoolExecutor(len(stage)) as pool:
-                for record in pool.map(lambda step: run(step, scratch), steps):
-                    print(
-                        f"{record['name']}: {record['status']}, {record['seconds']} s", flush=True
-                    )
-                    results["steps"].append(record)
-            # After each stage, in case the whole run is cut short.
+            for stage in stages
+        ]
+        for record in run_stages(chosen, SECONDS * patience, scratch):
+            print(f"{record['name']}: {record['status']}, {record['seconds']} s", flush=True)
+            results["steps"].append(record)
+            # After each step, in case the whole run is cut short.
             results |= {"benchmarks": measurements(scratch), "seconds": time.monotonic() - start}
             options.out.write_text(json.dumps(results, indent=1))
 
-    print(f"\n{table.markdown(results)}\nThe results and each step's output are in {options.out}")
+    print(f"\n{report(results)}\nThe results and each step's output are in {options.out}")
     return any(step["status"] != "passed" for step in results["steps"])
 
 

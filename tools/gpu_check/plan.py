@@ -1,4 +1,7 @@
-"""The steps of the check. Those of one stage run side by side; a timing has a stage to itself."""
+"""The steps of the check, the most important first.
+
+Those of one stage run side by side; a timing has a stage to itself.
+"""
 
 import importlib.util
 import os
@@ -10,16 +13,33 @@ import pybind11
 from .runner import ROOT, Step
 
 Stage = list[Step]
-BACKENDS = ("cuda", "triton")
-_CHECK_SECONDS = 170
-# Step name, the sections of bench.gpu in it, and seconds. Each process takes a few to start.
-_TIMINGS = (
-    ("hard", ["hard"], 42),
-    ("crossover", ["crossover", "large"], 30),
-    ("rules", ["rules"], 42),
-    ("others", ["scores", "neighbours", "norms"], 40),
-    ("libraries", ["libraries"], 35),
-)
+SECONDS = 450  # for the whole run. The limits below add up to more, but few steps will need theirs
+_BUILD_SECONDS, _TEST_SECONDS, _SANITIZER_SECONDS, _TIMING_SECONDS = 120, 180, 100, 50
+_HANG_SECONDS = 90  # for one test
+# Each step's sections of bench.gpu. A process takes a few seconds to start.
+_TIMINGS = {
+    "targets": ["targets"],
+    "crossover": ["crossover"],
+    "rules": ["rules"],
+    "hard": ["hard"],
+    "others": ["scores", "neighbours", "norms"],
+    "libraries": ["libraries"],
+}
+_IMPORTANCE = "python_tests/importance"
+# The first three need libraries that a GPU machine may lack, and the fourth uses no GPU.
+_LEFT_OUT = "train", "compat", "importance/test_siamese_study.py", "gpu/test_cuda_sanitizers.py"
+_DEVICE_TESTS = "python_tests/gpu/test_device.py"
+
+
+def pytest_options(share: int, hang_seconds: float = _HANG_SECONDS) -> list[str]:
+    options = ["-q", "--tb=short", "-rE", "--continue-on-collection-errors"]
+    options += ["-p", "no:cacheprovider", "-p", "tools.gpu_check.plugin"]
+    if importlib.util.find_spec("xdist"):
+        workers = max(1, min(len(os.sched_getaffinity(0)), 16) * share // 16)
+        options += [f"-n{workers}", "--dist=worksteal"]
+        # A worker that waits for a hung kernel ignores interrupts, so it is ended and replaced.
+        options += [f"-ofaulthandler_timeout={hang_seconds}", "-ofaulthandler_exit_on_timeout=1"]
+    return options
 
 
 class Plan:
@@ -30,18 +50,27 @@ class Plan:
         self.device = "cpu" if rehearsal else "cuda"
 
     def stages(self) -> list[Stage]:
-        checks = [
-            self._module("present", ["tools.gpu_check.workload", "present"], _CHECK_SECONDS),
-            *(self._suite(backend) for backend in BACKENDS),
-            *(self._device_tests(backend) for backend in BACKENDS),
-            *(self._sanitizer(tool, "cuda") for tool in ("racecheck", "initcheck", "synccheck")),
-            *(self._sanitizer("memcheck", backend) for backend in BACKENDS),
-            *(self._benchmark("warm", *timing[:2], _CHECK_SECONDS) for timing in _TIMINGS[:-1]),
+        # Triton's time goes into compiling, on the CPU: about 125 kernels for its suite, and 85
+        # for importance. The shares are sixteenths of the cores.
+        tests = [
+            self._module("present", ["tools.gpu_check.workload", "present"], _TEST_SECONDS),
+            self._pytest("suite", "triton", 6, "python_tests", _DEVICE_TESTS, _IMPORTANCE),
+            self._pytest("importance", "triton", 3, _IMPORTANCE),
+            self._pytest("device", "triton", 2, _DEVICE_TESTS),
+            self._pytest("suite", "cuda", 2, "python_tests", _DEVICE_TESTS),
+            self._pytest("device", "cuda", 1, _DEVICE_TESTS),
+            self._benchmark("warm", "targets", _TEST_SECONDS),
         ]
-        timings = [self._benchmark("time", *timing) for timing in _TIMINGS]
-        if self.rehearsal:  # simulation is slow, and a machine without a GPU is often small
-            return [[s._replace(limit=10 * s.limit)] for s in (self._build(), *checks, *timings)]
-        return [[self._build()], checks, *([step] for step in timings)]
+        # Their slow kernels would hold up the tests, which take turns on the GPU with them.
+        sanitizers = [
+            *(self._sanitizer("memcheck", backend) for backend in ("triton", "cuda")),
+            *(self._sanitizer(tool, "cuda") for tool in ("racecheck", "initcheck", "synccheck")),
+            *(self._benchmark("warm", n, _SANITIZER_SECONDS) for n in ("rules", "hard", "others")),
+        ]
+        targets, *timings = ([self._benchmark("time", n, _TIMING_SECONDS)] for n in _TIMINGS)
+        stages = [[self._build()], tests, targets, sanitizers, *timings]
+        # A machine without a GPU is often small.
+        return [[step] for stage in stages for step in stage] if self.rehearsal else stages
 
     def _step(self, name: str, commands: list[list[str]], limit: float, **variables: str) -> Step:
         # cmake and ninja may be this Python's, without its folder being on the PATH.
@@ -67,29 +96,15 @@ class Plan:
         if self.rehearsal:  # which leaves the installed modules alone
             configure.append(f"-DFASTMINE_OUTPUT={folder}/modules")
             build.append("cuda_kernels")
-        return self._step("build", [configure, build], 70)
+        return self._step("build", [configure, build], _BUILD_SECONDS)
 
-    def _pytest(self, name: str, arguments: list[str], workers: int) -> Step:
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-        command += ["--continue-on-collection-errors", *arguments]
+    def _pytest(self, name: str, backend: str, share: int, path: str, *elsewhere: str) -> Step:
+        ignored = *elsewhere, *(f"python_tests/{part}" for part in _LEFT_OUT)
+        command = [sys.executable, "-m", "pytest", path, "-k", backend, *pytest_options(share)]
+        command += [f"--ignore={part}" for part in ignored]
         if self.rehearsal:
             command += ["-p", "python_tests.gpu.shim.plugin"]
-        if importlib.util.find_spec("xdist"):
-            command += ["-p", "tools.gpu_check.fresh_worker", f"-n{workers}", "--dist=worksteal"]
-        return self._step(name, [command], _CHECK_SECONDS)
-
-    def _suite(self, backend: str) -> Step:
-        # The first three need libraries that a GPU machine may lack; the last has its own step.
-        left_out = ["train", "compat", "importance/test_siamese_study.py"]
-        left_out += ["gpu/test_cuda_sanitizers.py", "gpu/test_device.py"]
-        arguments = ["python_tests", *(f"--ignore=python_tests/{path}" for path in left_out)]
-        # Triton's time goes into compiling, on the CPU.
-        workers = max(1, len(os.sched_getaffinity(0)) // (2 if backend == "triton" else 8))
-        return self._pytest(f"suite-{backend}", [*arguments, "-k", backend], min(workers, 8))
-
-    def _device_tests(self, backend: str) -> Step:
-        arguments = ["python_tests/gpu/test_device.py", "-k", backend]
-        return self._pytest(f"device-{backend}", arguments, 2 if backend == "triton" else 1)
+        return self._step(f"{name}-{backend}", [command], _TEST_SECONDS)
 
     def _sanitizer(self, tool: str, backend: str) -> Step:
         command = self._python(["tools.gpu_check.workload", backend, "--device", self.device])
@@ -97,9 +112,9 @@ class Plan:
             command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *command]
         # Within one of the allocator's large blocks, an overrun would go unseen.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        return self._step(f"{tool}-{backend}", [command], _CHECK_SECONDS, **uncached)
+        return self._step(f"{tool}-{backend}", [command], _SANITIZER_SECONDS, **uncached)
 
-    def _benchmark(self, purpose: str, name: str, sections: list[str], limit: float) -> Step:
-        name = f"{purpose}-{name}"
+    def _benchmark(self, purpose: str, name: str, limit: float) -> Step:
+        sections, name = _TIMINGS[name], f"{purpose}-{name}"
         arguments = ["bench.gpu", *sections, "--out", str(self.scratch / f"{name}.jsonl")]
         return self._module(name, arguments + ["--warm"] * (purpose == "warm"), limit)

@@ -1,10 +1,13 @@
-"""Runs a step in processes of its own, so that a crash or a hang costs only that step."""
+"""Runs each step in processes of its own, so that a crash or a hang costs only that step."""
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -57,16 +60,28 @@ def run(step: Step, folder: Path) -> dict[str, Any]:
     """The step's record for the results file."""
     start, log = time.monotonic(), folder / f"{step.name}.log"
     log.write_bytes(b"")
-    status = "passed"
-    for command in step.commands:
+    status = "not run"
+    for command in step.commands if step.limit > 0 else ():
         if (status := _status(step, command, log, start + step.limit)) != "passed":
             break
-    output = log.read_text(errors="replace")[-_KEPT_CHARACTERS:]
+    output = log.read_text(errors="replace")
     last_line = output.strip().rpartition("\n")[2]
     return {
         "name": step.name,
         "status": status,
         "seconds": round(time.monotonic() - start, 1),
         "summary": last_line.strip("= ").replace("|", "/")[:120],
-        "output": output,
+        "failures": [line[:200] for line in re.findall(r"^FAILED (.*)", output, re.MULTILINE)],
+        "output": output[-_KEPT_CHARACTERS:],
     }
+
+
+def run_stages(stages: list[list[Step]], seconds: float, folder: Path) -> Iterator[dict[str, Any]]:
+    """Each step's record as it ends. If the time runs out, the last stages go without."""
+    deadline = time.monotonic() + seconds
+    for stage in filter(None, stages):
+        left = deadline - time.monotonic()
+        steps = [step._replace(limit=min(step.limit, left)) for step in stage]
+        with ThreadPoolExecutor(len(steps)) as pool:
+            for done in as_completed([pool.submit(run, step, folder) for step in steps]):
+                yield done.result()
