@@ -8,6 +8,7 @@ The data is synthetic: 16×16 grey PNG files, so that the network hides as littl
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -19,25 +20,16 @@ from PIL import Image
 
 SIZES = (10_000, 100_000)
 PER_IDENTITY = 10
-SMALL = [
+WITHOUT_TORCH = [
     "--help",
-    "train --help",
-    "evaluate --help",
-    "embed --help",
-    "verify --help",
-    "reproduce siamese --help",
+    *(f"{name} --help" for name in ("train", "evaluate", "embed", "verify", "reproduce siamese")),
     "train --no-such-option",
-    "train --out demo",
-    "train --out demo --resume",
-    "verify demo 10000/0/0.png 10000/1/0.png",
 ]
+SMALL = ["train --out demo", "train --out demo --resume", "verify demo 20/0/0.png 20/1/0.png"]
 SCALED = [
     "train {n} --out run{n} --steps 20",
-    "embed run{n} {n} --out folder{n}.npz",
-    "embed run{n} {n}.csv --out listed{n}.npz",
-    "embed run{n} {n}.npz --out arrays{n}.npz",
-    "evaluate run{n} {n}.npz",
-    "evaluate run{n} {n} --pairs {n}.txt",
+    "embed run{n} {n}.npz --out out{n}.npz",
+    "evaluate run{n} {n}.csv --pairs {n}.txt",
 ]
 
 
@@ -75,7 +67,14 @@ def measure(folder, *arguments):
         if process.returncode != (2 if "--no-such-option" in arguments else 0):
             log.seek(0)
             raise SystemExit(f"{' '.join(arguments)} failed:\n{log.read()}")
-    return f"{seconds:.2f} | {usage.ru_maxrss / (1e6 if sys.platform == 'darwin' else 1e3):,.0f}"
+    return seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def show(folder, command, program=("-m", "fastmine")):
+    seconds, megabytes = measure(folder, *program, *shlex.split(command))
+    # A child's peak is never below its parent's, which would hide that of a small command.
+    memory = "" if command in WITHOUT_TORCH else f"{megabytes:,.0f}"
+    print(f"| `{command}` | {seconds:.2f} | {memory} |", flush=True)
 
 
 def main():
@@ -84,13 +83,15 @@ def main():
     sizes = parser.parse_args().sizes
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for count in {SIZES[0], *sizes}:
-            write_data(folder, count)
         print("| Command | Seconds | MB |\n|---|--:|--:|")
-        print(f"| `python -c 'import torch'` | {measure(folder, '-c', 'import torch')} |")
-        for command in SMALL + [line.format(n=count) for line in SCALED for count in sizes]:
-            figures = measure(folder, "-m", "fastmine", *command.split())
-            print(f"| `{command}` | {figures} |", flush=True)
+        write_data(folder, 20)
+        show(folder, "-c 'import torch'", program=())
+        for command in WITHOUT_TORCH + SMALL:
+            show(folder, command)
+        for count in sizes:
+            write_data(folder, count)
+            for command in SCALED:
+                show(folder, command.format(n=count))
         demo = json.loads((folder / "demo/metrics.json").read_text())
     print(f"\nThe demo trains for {demo['seconds']:.2f} s, {demo['overhead_share']:.1%} overhead.")
 

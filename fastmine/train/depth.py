@@ -58,8 +58,8 @@ def deep_colour(path: str | Path, opened: Image.Image) -> np.ndarray | None:
     Pillow keeps only the high bytes. Told that the byte order is the other one, it keeps the low.
     """
     tiles = getattr(opened, "tile", [])
-    arguments = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in tiles]
-    if not tiles or not all(first and first[0] in OTHER_ORDER for first in arguments):
+    arguments = [last if isinstance(last, tuple) else (last,) for *_, last in tiles]
+    if not tiles or not all(first and str(first[0]) in OTHER_ORDER for first in arguments):
         return None
     with Image.open(path) as again:
         again.tile = [
