@@ -34,7 +34,7 @@ def check_margin(name: str, value: Any) -> float:
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
@@ -75,7 +75,8 @@ def check_rows(name: str, value: Any, device: torch.device | None = None) -> Non
 
 def check_indices(name: str, value: Any, device: torch.device) -> None:
     check_tensor(name, value, device)
-    if value.is_floating_point() or value.is_complex() or value.dtype is torch.bool:
+    dtype = value.dtype
+    if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
         raise TypeError(f"{name} has dtype {value.dtype}; indices must be integers")
     if value.dim() != 1:
         raise ValueError(f"{name} must be 1-d, not of shape {tuple(value.shape)}")

@@ -10,6 +10,7 @@ from .backends.protocol import Batch, Metric
 from .checks import check_indices, check_length, check_rows, check_tensor
 
 Listed = Sequence[Tensor]
+_COLUMN_NAMES = {name: [f"{name}[{i}]" for i in range(3)] for name in ("pairs", "triplets")}
 
 
 def labelled_batch(
@@ -90,7 +91,7 @@ def _labels_at(labels: Tensor, indices: Tensor) -> Tensor:
 def _index_columns(name: str, listed: Any, device: torch.device) -> list[Tensor]:
     pairs = name == "pairs"
     # A bare 3×3 tensor could be read by rows or by columns, so no bare tensor is taken.
-    if not isinstance(listed, tuple | list) or len(listed) not in ((2, 3) if pairs else (3,)):
+    if not isinstance(listed, (tuple, list)) or len(listed) not in ((2, 3) if pairs else (3,)):
         form = (
             "(first, second) or (first, second, similar)"
             if pairs
@@ -104,9 +105,10 @@ def _index_columns(name: str, listed: Any, device: torch.device) -> list[Tensor]
             # Anything but 0 or 1 becomes −1, which is refused with the other bad indices.
             columns[2] = torch.where(columns[2] == 0, 0, torch.where(columns[2] == 1, 1, -1))
         columns[2] = columns[2].long()
-    for position, column in enumerate(columns):
-        check_indices(f"{name}[{position}]", column, device)
-        check_length(f"{name}[{position}]", column, f"{name}[0]", columns[0])
+    names = _COLUMN_NAMES[name]
+    for own_name, column in zip(names, columns, strict=False):
+        check_indices(own_name, column, device)
+        check_length(own_name, column, names[0], columns[0])
     return columns
 
 

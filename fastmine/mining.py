@@ -53,7 +53,7 @@ def mine_triplets(
     if chosen is not None:
         for column in triplets if ref_embeddings is None else triplets[:1]:
             column.copy_(chosen[column])
-    anchors, positives, negatives = triplets
+    anchors, positives, negatives = triplets.unbind()
     return anchors, positives, negatives
 
 

@@ -17,6 +17,7 @@
 #endif
 
 #define FASTMINE_INLINE inline __attribute__((always_inline))
+#define FASTMINE_INLINE_LAMBDA __attribute__((always_inline))
 #define FASTMINE_UNROLL _Pragma("GCC unroll 32")
 
 namespace fastmine {
@@ -114,24 +115,30 @@ template <class V>
 FASTMINE_INLINE void store_first(Element<V>* to, V value, int64_t count) {
   constexpr int lanes = sizeof(V) / sizeof(Element<V>);
   if (count >= lanes) return store(to, value);
+#if defined(__AVX512F__)
+  const uint32_t words = (1u << (count * sizeof(Element<V>) / 4)) - 1;
+  if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi32(to, words, (__m512i)value);
+  if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi32(to, words, (__m256i)value);
+#endif
   FASTMINE_UNROLL for (int lane = 0; lane < lanes - 1; ++lane) {
     if (lane < count) to[lane] = value[lane];
   }
 }
 
-// A full vector of doubles from as many floats or doubles.
-template <class T>
-FASTMINE_INLINE Vec<double> load_as_double(const T* from, int64_t count = kLanes<double>) {
-  const auto narrow = load_first<T, kLanes<double>>(from, count);
+// A full vector of W from as many T, which is W or float.
+template <class W, class T>
+FASTMINE_INLINE Vec<W> load_as(const T* from, int64_t count = kLanes<W>) {
+  const auto narrow = load_first<T, kLanes<W>>(from, count);
 #if defined(__AVX2__)
-  if constexpr (std::is_same_v<T, float>) return FASTMINE_X86(cvtps_pd)(narrow);
+  if constexpr (sizeof(T) < sizeof(W)) return FASTMINE_X86(cvtps_pd)(narrow);
 #endif
-  return __builtin_convertvector(narrow, Vec<double>);
+  return __builtin_convertvector(narrow, Vec<W>);
 }
 
-template <class T>
-FASTMINE_INLINE Vec<T, kLanes<double>> narrow(Vec<double> wide) {
-  return __builtin_convertvector(wide, Vec<T, kLanes<double>>);
+// The same lanes, each converted to T.
+template <class T, class V>
+FASTMINE_INLINE auto narrow(V wide) {
+  return __builtin_convertvector(wide, Vec<T, sizeof(V) / sizeof(Element<V>)>);
 }
 
 // Calls body(start, count) for each vector's worth of n elements. In all calls but the last, the
@@ -160,6 +167,12 @@ FASTMINE_INLINE V vmax(V a, V b) {
 #endif
   return a > b ? a : b;
 }
+
+#if defined(__FMA__) || defined(__aarch64__)
+constexpr bool kFusesMultiplyAdd = true;
+#else
+constexpr bool kFusesMultiplyAdd = false;
+#endif
 
 // a·b + c. The build fuses nothing by itself, so that equal inputs round equally everywhere.
 template <class V>

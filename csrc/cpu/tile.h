@@ -41,6 +41,15 @@ FASTMINE_INLINE void accumulate_tile(Sum (&sums)[kTileRows][Vectors], const T* c
   } while (++k < end);
 }
 
+// Calls body(count) with a count from 1 to Most that the compiler knows.
+template <int Most, class Body>
+FASTMINE_INLINE void with_count(int64_t count, Body body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_count<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
 // Swaps rows and columns of a square of vectors, by interleaving halves log₂(lanes) times.
 template <class V, int Lanes, int... Lane>
 FASTMINE_INLINE void transpose(V (&square)[Lanes], std::integer_sequence<int, Lane...>) {
@@ -53,6 +62,32 @@ FASTMINE_INLINE void transpose(V (&square)[Lanes], std::integer_sequence<int, La
     }
     FASTMINE_UNROLL for (int i = 0; i < Lanes; ++i) square[i] = next[i];
   }
+}
+
+template <int Start, class V, int... Lane>
+FASTMINE_INLINE V every_other_lane(V a, V b, std::integer_sequence<int, Lane...>) {
+  return FASTMINE_SHUFFLE(a, b, (Start + 2 * Lane)...);
+}
+// Half of a's lanes, followed by half of b's.
+template <class V>
+FASTMINE_INLINE V even_lanes(V a, V b) {
+  return every_other_lane<0>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>{});
+}
+template <class V>
+FASTMINE_INLINE V odd_lanes(V a, V b) {
+  return every_other_lane<1>(a, b, std::make_integer_sequence<int, kLanes<Element<V>>>{});
+}
+
+// Folds each of a square's vectors into one lane of the result, far faster than one at a time.
+// halve(a, b) combines even_lanes(a, b) with odd_lanes(a, b). The square is overwritten.
+template <class Item, int Lanes, class Halve>
+FASTMINE_INLINE Item fold_each(Item (&square)[Lanes], Halve halve) {
+  FASTMINE_UNROLL for (int count = Lanes / 2; count > 0; count /= 2) {
+    FASTMINE_UNROLL for (int i = 0; i < count; ++i) {
+      square[i] = halve(square[2 * i], square[2 * i + 1]);
+    }
+  }
+  return square[0];
 }
 
 // Reads up to a vector's worth of rows and of columns, and calls line(k, vector) for each column.

@@ -17,7 +17,6 @@ from .protocol import (
     Reduction,
     Rule,
     TripletRule,
-    working_type,
 )
 
 _MINING = {"hard": 0, "semihard": 1, "band": 2, "pairs": 3}
@@ -32,10 +31,12 @@ def _converted(batch: Batch, dtype: torch.dtype) -> Batch:
     return batch._replace(rows=batch.rows.to(dtype), refs=refs)
 
 
+def _at_least_float32(batch: Batch) -> Batch:
+    return _converted(batch, torch.float32) if batch.rows.itemsize == 2 else batch
+
+
 def _run(kernel: str, batch: Batch, *arguments: Any) -> bool:
     """False if the rows are floats whose squares leave float32's range: try again in float64."""
-    if batch.rows.itemsize == 2:
-        batch = _converted(batch, torch.float32)
     rows, refs, labels, ref_labels, self_indices, listed, metric, normalize = batch
     count, width = rows.shape
     fields = (
@@ -75,25 +76,26 @@ def loss(
     ref_grad: bool,
     anchor_weights: Tensor | None,
 ) -> LossResult:
+    batch = _at_least_float32(batch)
     rows = batch.rows
-    dtype, shape = working_type(rows), rows.shape
-    value = rows.new_empty(shape[0] if reduction == "none" else (), dtype=dtype)
-    totals = rows.new_empty(len(TOTALS), dtype=torch.float64)
-    gradients = (
-        torch.empty_like(rows, dtype=dtype) if grad else None,
-        torch.empty_like(batch.references, dtype=dtype) if ref_grad else None,
-        rows.new_empty(shape[0], dtype=dtype) if grad else None,
+    result = LossResult(
+        rows.new_empty(rows.shape[0] if reduction == "none" else ()),
+        rows.new_empty(len(TOTALS), dtype=torch.float64),
+        torch.empty_like(rows) if grad else None,
+        torch.empty_like(batch.references) if ref_grad else None,
+        rows.new_empty(rows.shape[0]) if grad else None,
     )
-    addresses = map(_address, (anchor_weights, value, totals, *gradients))
+    addresses = map(_address, (anchor_weights, *result))
     if _run("loss", batch, *_rule_fields(rule), REDUCTIONS[reduction], *addresses):
-        return LossResult(value, totals, *gradients)
+        return result
     weights = None if anchor_weights is None else anchor_weights.double()
     wide = loss(_converted(batch, torch.float64), rule, reduction, grad, ref_grad, weights)
     return LossResult(wide.loss.float(), wide.totals, *map(_float32, wide[2:]))
 
 
 def extremes(batch: Batch, positive: Pick, negative: Pick, progress: Progress | None) -> Tensor:
-    picks = batch.rows.new_empty((2, len(batch.rows)), dtype=torch.int64)
+    batch = _at_least_float32(batch)
+    picks = batch.rows.new_empty(2, batch.rows.shape[0], dtype=torch.int64)
     if _run("extremes", batch, positive, negative, picks.data_ptr(), progress):
         return picks
     return extremes(_converted(batch, torch.float64), positive, negative, progress)
@@ -102,6 +104,7 @@ def extremes(batch: Batch, positive: Pick, negative: Pick, progress: Progress | 
 def list_triplets(
     batch: Batch, rule: TripletRule, allocate: Callable[[int], Tensor], progress: Progress | None
 ) -> Tensor:
+    batch = _at_least_float32(batch)
     made: list[Tensor] = []
 
     def make_room(count: int) -> int:
@@ -114,7 +117,8 @@ def list_triplets(
 
 
 def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Tensor]:
-    found = batch.rows.new_empty((len(batch.rows), k), dtype=working_type(batch.rows))
+    batch = _at_least_float32(batch)
+    found = batch.rows.new_empty(batch.rows.shape[0], k)
     indices = torch.empty_like(found, dtype=torch.int64)
     if _run("nearest", batch, k, found.data_ptr(), indices.data_ptr(), progress):
         return found, indices
@@ -123,8 +127,8 @@ def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Te
 
 
 def distances(batch: Batch) -> Tensor:
-    shape = batch.rows.shape[0], batch.references.shape[0]
-    matrix = batch.rows.new_empty(shape, dtype=working_type(batch.rows))
+    batch = _at_least_float32(batch)
+    matrix = batch.rows.new_empty(batch.rows.shape[0], batch.references.shape[0])
     if _run("distances", batch, matrix.data_ptr()):
         return matrix
     return distances(_converted(batch, torch.float64)).float()
@@ -133,8 +137,9 @@ def distances(batch: Batch) -> Tensor:
 def distances_gradient(
     batch: Batch, distances: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    grad = upstream.new_empty(batch.rows.shape)
-    ref_grad = None if batch.refs is None else upstream.new_empty(batch.refs.shape)
+    batch = _at_least_float32(batch)
+    grad = torch.empty_like(batch.rows)
+    ref_grad = None if batch.refs is None else torch.empty_like(batch.refs)
     if _run("distances_gradient", batch, *map(_address, (distances, upstream, grad, ref_grad))):
         return grad, ref_grad
     wide = _converted(batch, torch.float64)

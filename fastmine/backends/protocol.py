@@ -112,7 +112,11 @@ class LossResult(NamedTuple):
 
 
 class Backend(Protocol):
-    """The primitives. Apart from `distances` and listings, their memory is linear in B + M."""
+    """The primitives. Apart from `distances` and listings, their memory is linear in B + M.
+
+    The CPU back end checks values as it reads them, which is far cheaper than a pass beforehand. Its
+    `loss` raises IndexError for a wrong index, and its `nearest` OverflowError for non-finite rows.
+    """
 
     def loss(
         self,

@@ -8,6 +8,8 @@ import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..backends.protocol import Backend, Batch, Rule
@@ -44,6 +46,12 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
 
 
+def needs_autograd(rows: Tensor, refs: Tensor | None) -> bool:
+    """Whether a result must be tied to these tensors. Forward mode is sent there to be refused."""
+    wanted = (rows.requires_grad and torch.is_grad_enabled()) or unpack_dual(rows).tangent is not None
+    return wanted or (refs is not None and needs_autograd(refs, None))
+
+
 def available_backends() -> list[str]:
     """Those of "cpu", "cuda", "triton" and "reference" that can run in this process."""
     return [name for name in BACKENDS if _absence(name) is None]
@@ -69,6 +77,11 @@ def resolve(name: str | None, device: torch.device) -> str:
     if device.type != served and not (name == "triton" and _triton_interprets()):
         raise ValueError(f"backend={name!r} needs tensors on a {served} device, not on {device}")
     return name
+
+
+def checks_values(backend: Backend, batch: Batch) -> bool:
+    """Whether the back end itself will refuse the batch's wrong indices and non-finite rows."""
+    return backend is load("cpu") and not batch.is_empty
 
 
 def choose(name: str | None, batch: Batch, operation: str | Rule) -> Backend:

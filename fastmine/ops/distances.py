@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends.protocol import Batch, working_type
-from .dispatch import choose, is_traced
+from .dispatch import choose, is_traced, needs_autograd
 from .first_order import first_order_only
 from .memory import plain
 from .prepare import prepare
@@ -14,8 +14,9 @@ from .prepare import prepare
 
 def distance_matrix(batch: Batch, backend: str | None) -> Tensor:
     """d(i, j) for a checked batch, connected to autograd."""
-    apply = _operator if is_traced() else _Distances.apply
-    return apply(batch.rows, batch.refs, batch.metric, batch.normalize, backend)
+    rows, refs = batch.rows, batch.refs
+    apply = _operator if is_traced() else _Distances.apply if needs_autograd(rows, refs) else _matrix
+    return apply(rows, refs, batch.metric, batch.normalize, backend)
 
 
 def _blank_matrix(rows: Tensor, refs: Tensor | None, *_: Any) -> Tensor:
@@ -69,7 +70,7 @@ def _backward(ctx: Any, upstream: Tensor, run: Any) -> tuple[Tensor | None, ...]
     matrix, rows, refs = ctx.saved_tensors
     with torch.no_grad():
         gradients = run(matrix, upstream, rows, refs, *ctx.options)
-    guarded = [first_order_only(gradient, rows, refs, upstream) for gradient in gradients]
+    guarded = first_order_only(gradients, rows, refs, upstream)
     return *guarded, *[None] * (5 - len(guarded))
 
 

@@ -20,8 +20,8 @@ class _FirstOrderOnly(torch.autograd.Function):
         raise RuntimeError("fastmine gives first derivatives only; a second one was asked for")
 
 
-def first_order_only(gradient: Tensor | None, *sources: Tensor | None) -> Tensor | None:
-    """`gradient`, which depends on `sources`, as a backward pass may return it."""
-    if gradient is None or not torch.is_grad_enabled():
-        return gradient
-    return _FirstOrderOnly.apply(gradient, *sources)
+def first_order_only(gradients: list[Any], *sources: Tensor | None) -> list[Tensor | None]:
+    """`gradients`, which depend on `sources`, as a backward pass may return them."""
+    if not torch.is_grad_enabled():
+        return gradients
+    return [None if g is None else _FirstOrderOnly.apply(g, *sources) for g in gradients]

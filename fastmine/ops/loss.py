@@ -19,10 +19,11 @@ from ..backends.protocol import (
     TripletRule,
     working_type,
 )
-from .dispatch import choose, is_traced
+from .dispatch import checks_values, choose, is_traced, needs_autograd
 from .first_order import first_order_only
+from .guards import guard_indices
 from .memory import plain
-from .prepare import guard_indices, prepare
+from .prepare import prepare
 
 
 class Objective(NamedTuple):
@@ -48,8 +49,11 @@ def fused_loss(batch: Batch, objective: Objective) -> Outcome:
     if is_traced():
         loss, totals, _, _, norms = _call_operator(batch, objective, grad, ref_grad, None)
         return Outcome(loss, totals, norms if grad else None)
-    loss, (totals, norms) = _FusedLoss.apply(rows, refs, batch, objective, grad, ref_grad)
-    return Outcome(loss, totals, norms)
+    if not (grad or needs_autograd(rows, refs)):
+        return Outcome(*evaluate(batch, objective, False)[:2], None)
+    reports: list[Any] = []
+    loss = _FusedLoss.apply(rows, refs, (batch, objective, grad, ref_grad, reports))
+    return Outcome(loss, *reports)
 
 
 def evaluate(
@@ -61,12 +65,18 @@ def evaluate(
 ) -> LossResult:
     """The loss of a checked batch and its gradients, outside autograd."""
     rule, reduction, name = objective
-    batch, clamped = guard_indices(prepare(batch), isinstance(rule, PairRule))
+    batch, clamped = prepare(batch), None
     backend = choose(name, batch, rule)
-    if batch.is_empty:
-        return _nothing_mined(batch, objective, grad, ref_grad)
+    if not checks_values(backend, batch):
+        batch, clamped = guard_indices(batch, isinstance(rule, PairRule))
+        if batch.is_empty:
+            return _nothing_mined(batch, objective, grad, ref_grad)
     weights = None if anchor_weights is None else plain(anchor_weights)
-    result = backend.loss(batch, rule, reduction, grad, ref_grad, weights)
+    try:
+        result = backend.loss(batch, rule, reduction, grad, ref_grad, weights)
+    except IndexError:
+        guard_indices(batch, isinstance(rule, PairRule))  # names the culprit
+        raise
     if clamped is not None:
         for part in (result.loss, result.grad, result.ref_grad, result.grad_norms):
             if part is not None:
@@ -96,54 +106,52 @@ def _nothing_mined(batch: Batch, objective: Objective, grad: bool, ref_grad: boo
     return result
 
 
-def _save(ctx: Any, batch: Batch, objective: Objective, grads: tuple[Tensor | None, ...]) -> None:
-    ctx.objective, ctx.geometry = objective, batch[6:]
+def _save(
+    ctx: Any, batch: Batch, objective: Objective, grad: Tensor | None, ref_grad: Tensor | None
+) -> None:
     if objective.reduction == "none":
+        ctx.again = objective, batch[6:]
         ctx.save_for_backward(*batch[:6])
-    else:
-        # A constant side is not kept, so a memory bank may be written to before the backward pass.
-        wants_rows, wants_refs = ctx.needs_input_grad[:2]
-        sides = batch.rows if wants_rows else None, batch.refs if wants_refs else None
-        ctx.save_for_backward(*sides, *grads)
+        return
+    ctx.again = None
+    # A constant side is not kept, so a memory bank may be written to before the backward pass.
+    wanted = ctx.needs_input_grad
+    rows, refs = batch.rows if wanted[0] else None, batch.refs if wanted[1] else None
+    ctx.save_for_backward(rows, refs, grad, ref_grad)
 
 
-def _gradients(ctx: Any, upstream: Tensor, run: Any) -> tuple[Tensor | None, Tensor | None]:
-    rows, refs, *rest = ctx.saved_tensors
-    wants_rows, wants_refs = ctx.needs_input_grad[:2]
-    if ctx.objective.reduction == "none":
-        batch = Batch(rows, refs, *rest, *ctx.geometry)
-        with torch.no_grad():
-            grad, ref_grad = run(batch, ctx.objective, True, wants_refs, upstream)[2:4]
-    else:
+def _gradients(ctx: Any, upstream: Tensor, run: Any) -> list[Tensor | None]:
+    saved = ctx.saved_tensors
+    if ctx.again is None:
+        rows, refs, grad, ref_grad = saved
         # Scaled in the working type; autograd then casts to half precision, after any loss scale.
-        grad = rest[0] * upstream if wants_rows else None
-        ref_grad = rest[1] * upstream if wants_refs else None
-    return (
-        first_order_only(grad, rows, refs, upstream) if wants_rows else None,
-        first_order_only(ref_grad, rows, refs, upstream) if wants_refs else None,
-    )
+        gradients = [None if rows is None else grad.mul(upstream), None if refs is None else ref_grad.mul(upstream)]
+    else:
+        objective, geometry = ctx.again
+        wants_rows, wants_refs = ctx.needs_input_grad[:2]
+        with torch.no_grad():
+            result = run(Batch(*saved, *geometry), objective, True, wants_refs, upstream)
+        gradients = [result[2] if wants_rows else None, result[3] if wants_refs else None]
+    return first_order_only(gradients, saved[0], saved[1], upstream)
 
 
 class _FusedLoss(torch.autograd.Function):
-    """The eager path, which costs half of what a registered operator does."""
+    """The eager path, which costs half of what a registered operator does.
+
+    Autograd inspects every argument and result, so all that it need not see travels in `call`.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        rows: Tensor,
-        refs: Tensor | None,
-        batch: Batch,
-        objective: Objective,
-        grad: bool,
-        ref_grad: bool,
-    ) -> tuple[Tensor, tuple[Tensor, Tensor | None]]:
-        result = evaluate(batch, objective, grad, ref_grad)
-        _save(ctx, batch, objective, result[2:4])
-        return result.loss, (result.totals, result.grad_norms)
+    def forward(ctx: Any, rows: Tensor, refs: Tensor | None, call: tuple[Any, ...]) -> Tensor:
+        batch, objective, wants_grad, wants_ref_grad, reports = call
+        loss, totals, grad, ref_grad, norms = evaluate(batch, objective, wants_grad, wants_ref_grad)
+        reports += totals, norms
+        _save(ctx, batch, objective, grad, ref_grad)
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, upstream, evaluate), None, None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, upstream, evaluate), None
 
 
 # The compiled path. An operator takes only tensors, numbers and strings, and returns no None.
@@ -191,7 +199,7 @@ def _operator_shapes(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _operator_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(*output[1:])
-    _save(ctx, *_unflatten(inputs), output[2:4])
+    _save(ctx, *_unflatten(inputs), *output[2:4])
 
 
 def _operator_backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:

@@ -24,4 +24,4 @@ def readable(tensor: Tensor) -> Tensor:
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor's values as one run of real memory."""
-    return readable(tensor).contiguous()
+    return (tensor if has_memory(tensor) else readable(tensor)).contiguous()

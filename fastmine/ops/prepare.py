@@ -1,13 +1,12 @@
-"""Turns a checked batch into the form that back ends take.
-
-The checks here read values, which a compiled graph can only do inside an operator.
-"""
+"""Turns a checked batch into the form that back ends take."""
 
 import torch
 from torch import Tensor
 
 from ..backends.protocol import Batch
 from .memory import plain
+
+_LABELS_AT_ONCE = 2**20
 
 
 def prepare(batch: Batch) -> Batch:
@@ -31,49 +30,20 @@ def prepare(batch: Batch) -> Batch:
 def _label_words(labels: Tensor, name: str) -> Tensor:
     if labels.dim() == 1:
         return plain(labels if labels.dtype is torch.int64 else labels.long())
-    # An eighth of the columns at a time, so that no temporary is as large as the labels.
+    # Some rows at a time, so that no temporary is as large as a large matrix of labels.
+    step = _LABELS_AT_ONCE // labels.shape[1] + 1
+    if labels.shape[0] <= step:
+        return _bit_sets(labels, name)
+    return torch.cat([_bit_sets(part, name) for part in labels.split(step)])
+
+
+def _bit_sets(labels: Tensor, name: str) -> Tensor:
     rows, classes = labels.shape
-    packed = labels.new_zeros((rows, 8 * -(-classes // 64)), dtype=torch.uint8)
-    for bit in range(min(8, classes)):
-        columns = labels[:, bit::8]
-        members = columns != 0
-        if labels.is_cpu and labels.dtype is not torch.bool and (members & (columns != 1)).any():
-            raise ValueError(
-                f"{name} is 2-d, so it must be multi-hot, but it holds more than 0 and 1"
-            )
-        packed[:, : columns.shape[1]] |= members.view(torch.uint8) << bit
-    return plain(packed.view(torch.int64))
-
-
-def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | None]:
-    """Refuses indices that are out of range.
-
-    On an accelerator that would stall the host, so there they are clamped, and the second result
-    is a flag on the device that says whether any were.
-    """
-    if batch.listed is None and batch.self_indices is None:
-        return batch, None
-    anchors, refs = len(batch.rows), len(batch.references)
-    if batch.listed is not None:
-        name, indices, lowest = "pairs" if pairs else "triplets", batch.listed, 0
-        limits = [anchors, refs, 2 if pairs else refs]
-    else:
-        assert batch.self_indices is not None
-        name, indices, lowest, limits = "self_indices", batch.self_indices[None], -1, [refs]
-    if indices.numel() == 0:
-        return batch, None
-
-    if indices.is_cpu or 0 in limits:
-        smallest, largest = (bound.tolist() for bound in indices.aminmax(dim=1))
-        if pairs and batch.listed is not None and not 0 <= smallest[2] <= largest[2] <= 1:
-            raise ValueError("pairs[2] marks the similar pairs, so each value must be 0 or 1")
-        for low, high, limit in zip(smallest, largest, limits, strict=True):
-            if low < lowest or high >= limit:
-                culprit = low if low < lowest else high
-                raise IndexError(f"{name} holds {culprit}, outside {lowest} to {limit - 1}")
-        return batch, None
-    safe = torch.stack([row.clamp(lowest, n - 1) for row, n in zip(indices, limits, strict=True)])
-    clamped = (safe != indices).any()
-    if batch.listed is not None:
-        return batch._replace(listed=safe), clamped
-    return batch._replace(self_indices=safe[0]), clamped
+    words = -(-classes // 64)
+    members = labels.new_zeros(rows, 64 * words, dtype=torch.bool)
+    flags = members[:, :classes].copy_(labels)
+    if labels.is_cpu and labels.dtype is not torch.bool and not flags.to(labels.dtype).equal(labels):
+        raise ValueError(f"{name} is 2-d, so it must be multi-hot, but it holds more than 0 and 1")
+    # Eight flags are an int64 with one bit in each byte. Shifted apart, eight of those fill a word.
+    eights = members.view(torch.int64).view(rows, words, 8)
+    return plain((eights << torch.arange(8, device=labels.device)).sum(2))

@@ -5,26 +5,23 @@ import warnings
 import torch
 from torch import Tensor
 
-from ..backends.protocol import Batch, Pick, Progress, TripletRule, working_type
-from .dispatch import choose
-from .prepare import guard_indices, prepare
+from ..backends.protocol import Backend, Batch, Pick, Progress, TripletRule, working_type
+from .dispatch import checks_values, choose
+from .guards import first_non_finite_row, guard_indices
+from .prepare import prepare
 
 FARTHEST, NEAREST = Pick(farthest=True), Pick(farthest=False)
 _BYTES_PER_TRIPLET = 24
 
 
-def _ready(batch: Batch) -> Batch:
-    refs = None if batch.refs is None else batch.refs.detach()
-    batch, clamped = guard_indices(prepare(Batch(batch.rows.detach(), refs, *batch[2:])))
-    if clamped is not None and clamped:
+def _ready(batch: Batch, name: str | None, operation: str) -> tuple[Batch, Backend]:
+    rows, refs = batch.rows, batch.refs
+    if rows.requires_grad or refs is not None:
+        batch = Batch(rows.detach(), None if refs is None else refs.detach(), *batch[2:])
+    batch = prepare(batch)
+    if batch.self_indices is not None and guard_indices(batch)[1]:
         raise IndexError(f"self_indices holds a value outside -1 to {len(batch.references) - 1}")
-    return batch
-
-
-def _first_non_finite_row(rows: Tensor | None) -> int | None:
-    if rows is None or rows.numel() == 0 or all(bound.isfinite() for bound in rows.aminmax()):
-        return None
-    return int(rows.isfinite().all(1).logical_not().nonzero()[0])
+    return batch, choose(name, batch, operation)
 
 
 def extremes(
@@ -35,8 +32,7 @@ def extremes(
     progress: Progress | None = None,
 ) -> Tensor:
     """2×B: each anchor's picked positive and negative, or −1."""
-    batch = _ready(batch)
-    chosen = choose(backend, batch, "extremes")
+    batch, chosen = _ready(batch, backend, "extremes")
     if batch.is_empty:
         return torch.full((2, len(batch.rows)), -1, device=batch.rows.device)
     return chosen.extremes(batch, positive, negative, progress)
@@ -65,16 +61,16 @@ def triplets(
 
     if rule.mining == "hard":
         picks = extremes(batch, backend=backend, progress=progress)
-        anchors = (picks.amin(0) >= 0).nonzero().T
-        refuse_above_limit(anchors.shape[1])
-        if anchors.shape[1] == 0:
-            _warn_if_non_finite(batch)
-        return torch.cat(
-            [anchors, picks if anchors.shape[1] == len(picks[0]) else picks[:, anchors[0]]]
-        )
+        count = picks.shape[1]
+        found = torch.cat([torch.arange(count, device=picks.device).unsqueeze_(0), picks])
+        if count and int(picks.min()) < 0:
+            found = found[:, picks.amin(0) >= 0]
+            if found.shape[1] == 0:
+                _warn_if_non_finite(batch)
+        refuse_above_limit(found.shape[1])
+        return found
 
-    batch = _ready(batch)
-    chosen = choose(backend, batch, "list_triplets")
+    batch, chosen = _ready(batch, backend, "list_triplets")
     if batch.is_empty or _warn_if_non_finite(batch):
         return allocate(0)
     if len(batch.rows) * len(batch.references) ** 2 > limit:
@@ -84,7 +80,7 @@ def triplets(
 
 def _warn_if_non_finite(batch: Batch) -> bool:
     # Not an error: under a gradient scaler the loss that follows is NaN and the step is skipped.
-    if all(_first_non_finite_row(rows) is None for rows in (batch.rows, batch.refs)):
+    if all(first_non_finite_row(rows) is None for rows in (batch.rows, batch.refs)):
         return False
     warnings.warn("no triplets were mined: the embeddings hold NaN or infinity", stacklevel=4)
     return True
@@ -116,15 +112,25 @@ def nearest(
     batch: Batch, k: int, backend: str | None, progress: Progress | None
 ) -> tuple[Tensor, Tensor]:
     """Each anchor's k nearest references."""
-    batch = _ready(batch)
-    chosen = choose(backend, batch, "nearest")
-    if len(batch.rows) == 0:
+    batch, chosen = _ready(batch, backend, "nearest")
+    if batch.rows.shape[0] == 0:
         indices = torch.empty((0, k), dtype=torch.int64, device=batch.rows.device)
         return indices.to(working_type(batch.rows)), indices
-    own = batch.refs is None or (batch.self_indices is not None and (batch.self_indices >= 0).any())
-    if k > (others := len(batch.references) - int(own)):
-        raise ValueError(f"k is {k}, but a query has only {others} other rows to choose from")
+    if k >= (others := batch.references.shape[0]):
+        own = batch.self_indices
+        others -= batch.refs is None or (own is not None and bool((own >= 0).any()))
+        if k > others:
+            raise ValueError(f"k is {k}, but a query has only {others} other rows to choose from")
+    if not checks_values(chosen, batch):
+        _refuse_non_finite(batch)
+    try:
+        return chosen.nearest(batch, k, progress)
+    except OverflowError:
+        _refuse_non_finite(batch)
+        raise
+
+
+def _refuse_non_finite(batch: Batch) -> None:
     for name, rows in (("queries", batch.rows), ("references", batch.refs)):
-        if (row := _first_non_finite_row(rows)) is not None:
-            raise ValueError(f"row {row} of {name} holds NaN or infinity")
-    return chosen.nearest(batch, k, progress)
+        if (row := first_non_finite_row(rows)) is not None:
+            raise ValueError(f"row {row} of {name} holds NaN or infinity") from None

@@ -9,10 +9,25 @@
 namespace fastmine {
 namespace {
 
+void check_range(const int64_t* indices, int64_t count, int64_t lowest, int64_t limit) {
+  uint64_t outside = 0;
+  for (int64_t i = 0; i < count; ++i) outside |= (uint64_t(indices[i]) - lowest) >= uint64_t(limit - lowest);
+  if (outside) throw std::out_of_range("an index is out of range");
+}
+
+// Calls kernel(T{}) with the type of the rows.
+template <class Kernel>
+void with_type(const Batch& batch, Kernel kernel) {
+  batch.is_double ? kernel(0.0) : kernel(0.0f);
+}
+
 template <class Kernel>
 void with_points(const Batch& batch, const Team& team, Kernel kernel) {
-  if (batch.is_double) return kernel(Points<double>(batch, team));
-  kernel(Points<float>(batch, team));
+  with_type(batch, [&]<class T>(T) { kernel(Points<T>(batch, team)); });
+}
+
+void require_finite(bool finite) {
+  if (!finite) throw std::overflow_error("the rows' squared lengths overflow float64");
 }
 
 // A listed triplet costs about as much as this many entries of a whole row.
@@ -22,9 +37,14 @@ constexpr double kListedCost = 32;
 
 void loss(const Batch& batch, const Objective& objective, const LossResult& result,
           const Team& team) {
+  if (batch.self_indices) check_range(batch.self_indices, batch.row_count, -1, batch.ref_count);
+  const int64_t listed = batch.listed_count;
+  if (listed > 0) {
+    const int64_t limits[] = {batch.row_count, batch.ref_count, objective.mining == Mining::kPairs ? 2 : batch.ref_count};
+    for (int i = 0; i < 3; ++i) check_range(batch.listed + i * listed, listed, 0, limits[i]);
+  }
   with_points(batch, team, [&]<class T>(const Points<T>& points) {
     LossOutput<T> output(points, objective, result);
-    const int64_t listed = batch.listed_count;
     if (!points.finite) {
       output.write_not_finite();
     } else if (listed >= 0 && listed * kListedCost < double(batch.row_count) * batch.ref_count) {
@@ -56,34 +76,42 @@ void extremes(const Batch& batch, Pick positive, Pick negative, int64_t* out, co
 void list_triplets(const Batch& batch, Mining mining, const TripletRule& rule,
                    const std::function<int64_t*(int64_t)>& allocate, const Team& team) {
   with_points(batch, team, [&](const auto& points) {
-    if (!points.finite) throw std::overflow_error("the rows' squared lengths overflow float64");
+    require_finite(points.finite);
     list_rule(points, mining, rule, allocate);
   });
 }
 
 void nearest(const Batch& batch, int64_t k, void* distances, int64_t* indices, const Team& team) {
-  with_points(batch, team, [&]<class T>(const Points<T>& points) {
-    if (!points.finite) throw std::overflow_error("the rows' squared lengths overflow float64");
-    find_neighbors(points, k, [&](int64_t anchor, const Neighbor* neighbors) {
+  with_type(batch, [&]<class T>(T) {
+    auto found = [&](int64_t anchor, const Neighbor* neighbors) {
       for (int64_t i = 0; i < k; ++i) {
         static_cast<T*>(distances)[anchor * k + i] = neighbors[i].distance;
         indices[anchor * k + i] = neighbors[i].row;
       }
-    });
+    };
+    if (is_thin(batch)) return require_finite(find_thin_neighbors<T>(batch, k, team, found));
+    const Points<T> points(batch, team);
+    require_finite(points.finite);
+    find_neighbors(points, k, found);
   });
 }
 
 void distances(const Batch& batch, void* matrix, const Team& team) {
-  with_points(batch, team, [&]<class T>(const Points<T>& points) {
-    write_matrix(points, static_cast<T*>(matrix));
+  with_type(batch, [&]<class T>(T) {
+    if (is_thin(batch)) {
+      ThinMatrix<T>(batch).write(static_cast<T*>(matrix), batch.ref_count, team);
+    } else {
+      const Points<T> points(batch, team);
+      write_matrix(DistanceRows<T>(points), static_cast<T*>(matrix));
+    }
   });
 }
 
 void distances_gradient(const Batch& batch, const void* matrix, const void* upstream, void* grad,
                         void* ref_grad, const Team& team) {
   with_points(batch, team, [&]<class T>(const Points<T>& points) {
-    write_matrix_gradient(points, static_cast<const T*>(matrix), static_cast<const T*>(upstream),
-                          {static_cast<T*>(grad), static_cast<T*>(ref_grad), nullptr});
+    write_matrix_gradient(DistanceRows<T>(points), static_cast<const T*>(matrix), static_cast<const T*>(upstream),
+                          {static_cast<T*>(grad), static_cast<T*>(ref_grad), nullptr}, 1);
   });
 }
 

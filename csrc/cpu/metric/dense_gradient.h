@@ -30,22 +30,29 @@ class WeightBlock {
   // Only the panels that meet [begin, end) will have weights.
   void reset(int64_t first_slot, int64_t slots, int64_t begin, int64_t end) {
     first = first_slot, count = slots;
-    begin_ = begin / kPanel * kPanel, end_ = end;
+    begin_ = begin / kPanel * kPanel, end_ = end, first_used_ = begin;
   }
 
   void compute_distances() {
     int32_t slots[kBlockRows];
     std::iota(slots, slots + count, first);
-    if (count) rows_.compute(slots, count, distances_, rows_.row_stride, begin_, end_);
     for (int64_t r = 0; r < count; ++r) {
-      std::fill(distances(r) + rows_.points.ref_count, distances(r) + rows_.padded_count,
-                kInfinity<T>);
+      for (int64_t panel : {begin_, round_up(std::max<int64_t>(end_, 1), kPanel) - kPanel}) {
+        if (panel < rows_.padded_count) std::fill_n(distances(r) + panel, kPanel, kInfinity<T>);  // it may be covered only in part
+      }
     }
+    if (count) rows_.compute(slots, count, distances_, rows_.row_stride, first_used_, end_);
   }
+
+  // From the block's rows of a whole matrix.
+  void copy_distances(const T* from) { copy_rows(from, distances_, kInfinity<T>); }
+  void copy_weights(const T* from) { copy_rows(from, weights_, 0); }
 
   T* distances(int64_t r) const { return distances_ + r * rows_.row_stride; }
   T* weights(int64_t r) const { return weights_ + r * rows_.row_stride; }
-  void clear_weights() { std::fill_n(weights_.data(), count * rows_.row_stride, T(0)); }
+  void clear_weights() {
+    for (int64_t r = 0; r < count; ++r) std::fill(weights(r) + begin_, weights(r) + round_up(end_, kPanel), T(0));
+  }
 
   // Once the weights are written: sums the pulls on the block's own rows.
   void pull_rows() {
@@ -100,6 +107,13 @@ class WeightBlock {
 
   int64_t columns_from(int64_t column) const {
     return std::min<int64_t>(kPanel, rows_.points.ref_count - column);
+  }
+
+  void copy_rows(const T* from, T* to, T padding) const {
+    const int64_t columns = rows_.points.ref_count;
+    for (int64_t r = 0; r < count; ++r, from += columns, to += rows_.row_stride) {
+      std::fill(std::copy_n(from, columns, to), to + rows_.padded_count, padding);
+    }
   }
 
   // Turns weights w into c. A close pair's w moves to where its distance was.
@@ -165,7 +179,7 @@ class WeightBlock {
       });
       each_bit(tile.close[r], [&](int bit) {
         const int64_t j = column + bit;
-        const double d = points.metric == Metric::kEuclidean ? points.distance(first + r, j) : 0;
+        const double d = points.metric == Metric::kEuclidean ? points.close_distance(first + r, j) : 0;
         const double slope = distances(r)[j] * distance_slope(d, points.metric);
         body(r, j, [&](T* sums, int64_t slot, int64_t other) {
           points.add_pull(sums, slot, other, slope);
@@ -199,10 +213,9 @@ class WeightBlock {
         }
       }
     };
-    int64_t i = 0;
-    for (; i + kPanel <= rows_.padded_width; i += kPanel)
-      strip(std::integral_constant<int, kTileVectors>{}, i);
-    for (; i < rows_.padded_width; i += kLanes<T>) strip(std::integral_constant<int, 1>{}, i);
+    for (int64_t i = 0; i < rows_.padded_width; i += kPanel) {
+      with_count<kTileVectors>((rows_.padded_width - i) / kLanes<T>, [&](auto vectors) { strip(vectors, i); });
+    }
   }
 
   const DistanceRows<T>& rows_;
@@ -210,7 +223,7 @@ class WeightBlock {
   Buffer<T> distances_, weights_;
   Buffer<Tile> tiles_;
   Buffer<T> own_;
-  int64_t begin_ = 0, end_ = 0;
+  int64_t begin_ = 0, end_ = 0, first_used_ = 0;  // begin_ starts the panel of first_used_
 };
 
 template <class T>
@@ -224,12 +237,12 @@ class DenseGradient {
     Tally tallies[kBlockRows];
   };
 
-  // With `symmetric` weights, columns gain just what rows do, so the rows' gain is doubled instead.
-  DenseGradient(const DistanceRows<T>& rows, const GradientOutput<T>& output, bool symmetric)
+  // With symmetric weights, columns gain just what rows do, and the caller may double that instead.
+  DenseGradient(const DistanceRows<T>& rows, const GradientOutput<T>& output, bool pull_columns)
       : rows_(rows),
         points_(rows.points),
         output_(output),
-        symmetric_(symmetric),
+        pull_columns_(pull_columns),
         first_slot_(output.first_slot(points_)),
         slots_(output.rows ? points_.slot_count - first_slot_ : 0),
         gradient_(slots_ * rows.stride) {
@@ -275,8 +288,7 @@ class DenseGradient {
           for (int64_t i = begin; i < end; ++i) {
             if (!points_.holds_row(first_slot_ + i)) continue;
             add_island_gaps(first_slot_ + i, gradient_ + i * rows_.stride);
-            output_.write(points_, first_slot_ + i, gradient_ + i * rows_.stride,
-                          symmetric_ ? 2 * factor : factor);
+            output_.write(points_, first_slot_ + i, gradient_ + i * rows_.stride, factor);
           }
         });
   }
@@ -292,13 +304,13 @@ class DenseGradient {
       const double weight = sums[rows_.first_flag + other];
       each_vector<kDoubles>(points_.width, [&](int64_t i, int64_t n) {
         const Vec<double> gap = islands.between(other, own, i, n);
-        store(sums + i, narrow<T>(fma(gap, splat(weight), load_as_double(sums + i))));
+        store(sums + i, narrow<T>(fma(gap, splat(weight), load_as<double>(sums + i))));
       });
     }
   }
 
   void collect(const Work* works, int64_t count, const Team& team) {
-    const bool columns = !symmetric_ && first_slot_ == 0;
+    const bool columns = pull_columns_ && first_slot_ == 0;
     // Each thread takes a stretch of slots, and goes through the works in order.
     const int64_t step = round_up(ceil_div(slots_, 2 * team.size), kPanel);
     team.sized_for(columns ? kInfinity<double> : 0)
@@ -314,7 +326,7 @@ class DenseGradient {
               points_.add_pull(gradient_ + slot * rows_.stride, slot, other, slope);
             };
             for (size_t e = 0; columns && e < work->edges.size(); ++e) {
-              const auto [a, b, slope] = work->edges[e];
+              const auto [a, b, slope, close] = work->edges[e];
               pull(a, b, slope), pull(b, a, slope);
             }
           }
@@ -324,7 +336,7 @@ class DenseGradient {
   const DistanceRows<T>& rows_;
   const Points<T>& points_;
   const GradientOutput<T> output_;
-  const bool symmetric_;
+  const bool pull_columns_;
   const int64_t first_slot_, slots_;
   Buffer<T> gradient_;
 };

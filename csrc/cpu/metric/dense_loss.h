@@ -2,7 +2,7 @@
 // into weights, and the block's gradient is taken before the next block overwrites it.
 #pragma once
 
-#include "dense_gradient.h"
+#include "matrix.h"
 #include "sparse_loss.h"
 #include "triplet_rows.h"
 
@@ -13,53 +13,77 @@ class DenseLoss {
  public:
   DenseLoss(const Batch& batch, const Points<T>& points, const Objective& objective,
             LossOutput<T>& output)
-      : batch_(batch), points_(points), objective_(objective), output_(output), rows_(points) {}
+      : batch_(batch), points_(points), objective_(objective), output_(output), rows_(points), pair_costs_(objective.pairs),
+        listed_(batch.listed_count >= 0),
+        swaps_(!listed_ && objective.mining == Mining::kBand && objective.triplets.swap),
+        symmetric_(!listed_ && objective.mining == Mining::kPairs && points.alone && !output.weighted()),
+        triangular_(symmetric_ && !output.per_anchor() && !points.multi_hot()) {}
 
   void run() {
-    const bool listed = batch_.listed_count >= 0;
-    if (listed) group_listed();
-    const bool swaps = !listed && objective_.mining == Mining::kBand && objective_.triplets.swap;
-    const bool symmetric =
-        !listed && objective_.mining == Mining::kPairs && points_.alone && !output_.weighted();
-
-    // With a swap, a block of anchors is a task for each block of references that it needs.
-    const int64_t blocks = ceil_div(points_.anchor_count, kBlockRows);
-    Buffer<int64_t> first_task(blocks + 1, 0);
-    for (int64_t b = 0; b < blocks; ++b) {
-      const auto [begin, end] = positive_span(b * kBlockRows);
-      first_task[b + 1] =
-          first_task[b] + (swaps ? std::max<int64_t>(1, ceil_div(end - begin, kBlockRows)) : 1);
+    if (listed_) group_listed();
+    const int64_t count = points_.anchor_count;
+    // Where the whole matrix is no larger than a few copies of the rows, it is kept: its symmetry
+    // then halves the products, both for the distances and for the gradient.
+    const bool keeps_matrix = points_.alone && !triangular_ && !objective_.triplets.swap && count > kBlockRows && count <= 2 * points_.width;
+    if (!keeps_matrix) {
+      DenseGradient<T> gradient(rows_, output_.gradient, !symmetric_ || triangular_);
+      run_blocks(gradient, nullptr, nullptr);
+      return gradient.write(output_.write() * (symmetric_ ? 2 : 1));
     }
-
-    DenseGradient<T> gradient(rows_, output_.gradient, symmetric);
-    auto fill = [&](int64_t task, Work& work) {
-      const int64_t block =
-          std::upper_bound(first_task + 0, first_task + blocks, task) - first_task - 1;
-      const int64_t first = block * kBlockRows,
-                    count = std::min(kBlockRows, points_.anchor_count - first);
-      const auto [begin, end] =
-          !listed && only_positives() ? positive_span(first) : Span{0, points_.ref_count};
-      work.anchors.reset(points_.first_anchor + first, count, begin, end);
-      work.anchors.compute_distances();
-      std::fill_n(work.tallies, count, Tally{});
-      if (listed) return fill_listed(first, work);
-      if (objective_.mining == Mining::kPairs) return fill_pairs(first, work);
-      if (swaps) prepare_rivals(first, task - first_task[block], *work.positives);
-      fill_triplets(first, task == first_task[block], work);
-    };
-    auto done = [&](const Work& work) {
-      for (int64_t r = 0; r < work.anchors.count; ++r) {
-        output_.add(work.tallies[r]);
-        output_.add_cost(work.anchors.first - points_.first_anchor + r, work.tallies[r].cost);
-      }
-    };
-    gradient.run(first_task[blocks], swaps ? 2 : 1, fill, done);
-    gradient.write(output_.write());
+    Buffer<T> matrix(count * count), weights(count * count);
+    write_matrix(rows_, matrix.data());
+    DenseGradient<T> no_gradient(rows_, {}, false);
+    run_blocks(no_gradient, matrix, weights);
+    const double factor = output_.write();
+    if (output_.gradient.rows) write_matrix_gradient(rows_, matrix.data(), weights.data(), output_.gradient, factor);
   }
 
  private:
   using Work = typename DenseGradient<T>::Work;
   using Span = std::pair<int64_t, int64_t>;
+
+  // Given a whole matrix, this reads the distances there, and writes out all the weights.
+  void run_blocks(DenseGradient<T>& gradient, const T* matrix, T* weights) {
+    // With a swap, a block of anchors is a task for each block of references that it needs.
+    const int64_t blocks = ceil_div(points_.anchor_count, kBlockRows), columns = points_.ref_count;
+    Buffer<int64_t> first_task(blocks + 1, 0);
+    for (int64_t b = 0; b < blocks; ++b) {
+      const auto [begin, end] = positive_span(b * kBlockRows);
+      first_task[b + 1] =
+          first_task[b] + (swaps_ ? std::max<int64_t>(1, ceil_div(end - begin, kBlockRows)) : 1);
+    }
+    auto fill = [&](int64_t task, Work& work) {
+      const int64_t block =
+          std::upper_bound(first_task + 0, first_task + blocks, task) - first_task - 1;
+      const int64_t first = block * kBlockRows,
+                    count = std::min(kBlockRows, points_.anchor_count - first);
+      const auto [begin, end] = !listed_ && !matrix && only_positives() ? positive_span(first) : Span{0, columns};
+      work.anchors.reset(points_.first_anchor + first, count, triangular_ ? first : begin, end);
+      matrix ? work.anchors.copy_distances(matrix + first * columns) : work.anchors.compute_distances();
+      fill_weights(first, task - first_task[block], work);
+      for (int64_t r = 0; weights && r < count; ++r) {
+        std::copy_n(work.anchors.weights(r), columns, weights + (first + r) * columns);
+      }
+    };
+    auto done = [&](const Work& work) {
+      for (int64_t r = 0; r < work.anchors.count; ++r) {
+        output_.add(work.tallies[r]);
+        if (triangular_) output_.add(work.tallies[r]);
+        output_.add_cost(work.anchors.first - points_.first_anchor + r, work.tallies[r].cost);
+      }
+    };
+    gradient.run(first_task[blocks], swaps_ ? 2 : 1, fill, done);
+  }
+
+  // `part` numbers the tasks of the block that starts at `first`.
+  void fill_weights(int64_t first, int64_t part, Work& work) const {
+    std::fill_n(work.tallies, work.anchors.count, Tally{});
+    if (listed_) return fill_listed(first, work);
+    if (triangular_) return fill_later_pairs(first, work);
+    if (objective_.mining == Mining::kPairs) return fill_pairs(first, work);
+    if (swaps_) prepare_rivals(first, part, *work.positives);
+    fill_triplets(first, part == 0, work);
+  }
 
   bool only_positives() const {
     return objective_.mining == Mining::kPairs &&
@@ -81,7 +105,6 @@ class DenseLoss {
   }
 
   void fill_pairs(int64_t first, Work& work) const {
-    const PairRule& rule = objective_.pairs;
     AnchorRow<T> row(rows_);
     Buffer<T> positive_weights(row.length + kLanes<T>);
     if (only_positives()) work.anchors.clear_weights();
@@ -90,12 +113,26 @@ class DenseLoss {
       row.visit(first + r, work.anchors.distances(r), [&] {
         Tally& tally = work.tallies[r];
         if (!only_positives())
-          tally = pair_costs(rule, false, row.to_negatives, row.length, weights);
+          tally = pair_costs_.add_run(false, row.to_negatives, row.length, weights);
         tally +=
-            pair_costs(rule, true, row.to_positives.data(), row.positives, positive_weights.data());
+            pair_costs_.add_run(true, row.to_positives.data(), row.positives, positive_weights.data());
         row.scatter_positives(positive_weights, weights);
       });
       apply_anchor_weight(first + r, weights);
+    }
+  }
+
+  // The pairs of each anchor with the slots after its own: first its positives, then negatives.
+  void fill_later_pairs(int64_t first, Work& work) const {
+    work.anchors.clear_weights();
+    for (int64_t r = 0; r < work.anchors.count; ++r) {
+      auto add_run = [&](bool positive, int64_t begin, int64_t end) {
+        if (begin == end) return;
+        work.tallies[r] += pair_costs_.add_run(positive, work.anchors.distances(r) + begin, end - begin, work.anchors.weights(r) + begin);
+      };
+      const int64_t class_end = points_.anchors[first + r].end;
+      add_run(true, first + r + 1, class_end);
+      if (!only_positives()) add_run(false, class_end, points_.ref_count);
     }
   }
 
@@ -185,12 +222,12 @@ class DenseLoss {
   void group_listed() {
     const int64_t count = batch_.listed_count, anchors = points_.anchor_count;
     listed_starts_ = Buffer<int64_t>(anchors + 1, 0);
-    listed_ = Buffer<Partners>(count);
+    partners_ = Buffer<Partners>(count);
     for (int64_t i = 0; i < count; ++i) ++listed_starts_[batch_.listed[i]];
     std::partial_sum(listed_starts_ + 0, listed_starts_ + anchors + 1, listed_starts_ + 0);
     for (int64_t i = 0; i < count; ++i) {
       const Item item = listed_item(batch_, i);
-      listed_[--listed_starts_[item.anchor]] = {int32_t(item.first), int32_t(item.last)};
+      partners_[--listed_starts_[item.anchor]] = {int32_t(item.first), int32_t(item.last)};
     }
   }
 
@@ -202,9 +239,9 @@ class DenseLoss {
       T* weights = work.anchors.weights(r);
       Tally tally;
       for (int64_t i = listed_starts_[anchor]; i < listed_starts_[anchor + 1]; ++i) {
-        const auto [one, last] = listed_[i];
+        const auto [one, last] = partners_[i];
         if (objective_.mining == Mining::kPairs) {
-          weights[one] += output_.weight(anchor) * add_pair(objective_.pairs, last, d[one], tally);
+          weights[one] += output_.weight(anchor) * pair_costs_.add_one(last, d[one], tally);
         } else {
           add_triplet({anchor, one, last}, d[one], d[last], weights, tally, work);
         }
@@ -222,8 +259,13 @@ class DenseLoss {
   const Objective& objective_;
   LossOutput<T>& output_;
   const DistanceRows<T> rows_;
+  const PairCosts<T> pair_costs_;
+  const bool listed_, swaps_;
+  // Each pair counts in both orders. Where both weigh the same, half the work is done and doubled:
+  // a triangle of the matrix, or else the pulls on its rows alone.
+  const bool symmetric_, triangular_;
   Buffer<int64_t> listed_starts_;  // by anchor
-  Buffer<Partners> listed_;
+  Buffer<Partners> partners_;
 };
 
 }  // namespace fastmine

@@ -36,7 +36,7 @@ class DistanceRows {
         squares(round_up(points.slot_count, kSlotAlignment), T(NAN)),  // no padding is ever close
         centred_(points.slot_count * stride),
         panels_(padded_count * points.width) {
-    if (sizeof(T) == 4 && points.largest_square > 1e28) throw NeedsDouble{};
+    if (sizeof(T) == 4 && points.largest_square > kMostFloatSquare) throw NeedsDouble{};
     auto prepare = [&](int64_t begin, int64_t end, int) {
       for (int64_t slot = begin; slot < end; ++slot) {
         if (points.holds_row(slot)) centre_row(slot);
@@ -51,7 +51,7 @@ class DistanceRows {
   const T* centred(int64_t slot) const { return centred_ + slot * stride; }
 
   // Writes d(slots[r], j) to out[r·out_stride + j] for `count` ≤ kBlockRows slots, and for the
-  // panels of references that meet [begin, end).
+  // vectors of references that meet [begin, end).
   void compute(const int32_t* slots, int64_t count, T* out, int64_t out_stride, int64_t begin,
                int64_t end) const {
     int32_t padded_slots[kBlockRows];
@@ -60,18 +60,24 @@ class DistanceRows {
       padded_slots[r] = slots[std::min(r, count - 1)];
       rows[r] = centred(padded_slots[r]);
     }
-    for (int64_t column = begin / kPanel * kPanel; column < end; column += kPanel) {
+    auto strip = [&]<int Vectors>(int64_t column) {
+      const int64_t columns = std::min<int64_t>(Vectors * kLanes<T>, points.ref_count - column);
       for (int64_t first = 0; first < count; first += kTileRows) {
-        Tile tile;
+        Tile<Vectors> tile;
         const int64_t height = std::min<int64_t>(kTileRows, count - first);
         distance_tile(rows + first, padded_slots + first, height, column, tile);
-        const int64_t columns = std::min<int64_t>(kPanel, points.ref_count - column);
         for (int64_t r = 0; r < height; ++r) {
           each_vector<kLanes<T>>(columns, [&](int64_t i, int64_t n) {
             store_first(out + (first + r) * out_stride + column + i, tile[r][i / kLanes<T>], n);
           });
         }
       }
+    };
+    // A tile stays within one panel, and is narrower where the range covers only part of it.
+    for (int64_t column = begin / kLanes<T> * kLanes<T>; column < end;) {
+      const int64_t stop = std::min(end, round_up(column + 1, kPanel));
+      with_count<kTileVectors>(ceil_div(stop - column, kLanes<T>), [&](auto vectors) { strip.template operator()<vectors>(column); });
+      column = stop;
     }
   }
 
@@ -86,9 +92,8 @@ class DistanceRows {
 
  private:
   using V = Vec<T>;
-  using Tile = V[kTileRows][kTileVectors];
-  // Short chains of additions keep the rounding error near 1e-6 at any width.
-  static constexpr int64_t kChain = 64;
+  template <int Vectors>
+  using Tile = V[kTileRows][Vectors];
   // In so few dimensions, most tiles hold a cancelled pair.
   static constexpr int64_t kAlwaysDirect = 16;
 
@@ -103,35 +108,46 @@ class DistanceRows {
     const int island = islands.of(slot);
     if (islands.any()) z[first_flag + island] = 1;
     const Point<T> point = points[slot];
-    const double square = sum_squares(points.width, [&](int64_t i, int64_t n) {
-      const Vec<double> exact = islands.offset(point, island, i, n);
-      store(z + i, narrow<T>(exact));
-      return exact;
-    });
-    if (sizeof(T) == 4 && square > 0 && square < 1e-24) throw NeedsDouble{};
+    auto keep = [&]<class W>(W, auto offset) {
+      return sum_squares<W>(points.width, [&](int64_t i, int64_t n) {
+        const Vec<W> exact = offset(i, n);
+        store(z + i, narrow<T>(exact));
+        return exact;
+      });
+    };
+    double square = 0;
+    if (points.centres_exactly() && !islands.any()) {
+      square = keep(T{}, [&](int64_t i, int64_t n) { return points.centred_exactly(point, i, n); });
+    }
+    if (square < least_float_square(false)) {
+      square = keep(0.0, [&](int64_t i, int64_t n) { return islands.offset(point, island, i, n); });
+    }
+    if (sizeof(T) == 4 && square > 0 && square < least_float_square(false)) throw NeedsDouble{};
     squares[slot] = square;
   }
 
-  template <class Step>
-  __attribute__((noinline)) void sum_tile(const T* const* rows, int64_t column, Tile& tile,
+  template <int Vectors, class Step>
+  __attribute__((noinline)) void sum_tile(const T* const* rows, int64_t column, Tile<Vectors>& tile,
                                           Step step) const {
+    const T* panel = panels_ + column / kPanel * kPanel * points.width + column % kPanel;
     for (int64_t begin = 0; begin < points.width; begin += kChain) {
-      Tile sums;
-      accumulate_tile(sums, rows, 1, panels_ + column * points.width, kPanel, begin,
+      Tile<Vectors> sums;
+      accumulate_tile(sums, rows, 1, panel, kPanel, begin,
                       std::min(points.width, begin + kChain), step);
       FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
-        FASTMINE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) {
           tile[r][v] = begin ? tile[r][v] + sums[r][v] : sums[r][v];
         }
       }
     }
   }
 
+  template <int Vectors>
   void distance_tile(const T* const* rows, const int32_t* slots, int64_t height, int64_t column,
-                     Tile& tile) const {
+                     Tile<Vectors>& tile) const {
     auto each_entry = [&](auto body) {
       for (int r = 0; r < height; ++r) {
-        FASTMINE_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+        FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) {
           body(r, v, load(squares + column + v * kLanes<T>) + squares[slots[r]]);
         }
       }
@@ -149,7 +165,7 @@ class DistanceRows {
     auto set_diagonal = [&](auto value) {
       for (int r = 0; r < height; ++r) {
         const uint64_t at = slots[r] - column;
-        if (at < kPanel) tile[r][at / kLanes<T>][at % kLanes<T>] = value(squares[slots[r]]);
+        if (at < Vectors * kLanes<T>) tile[r][at / kLanes<T>][at % kLanes<T>] = value(squares[slots[r]]);
       }
     };
     set_diagonal([](T) { return -kInfinity<T>; });
@@ -172,7 +188,7 @@ class DistanceRows {
       cancelled = bits(margin < 0);
     }
     if (cancelled) {
-      Tile direct;
+      Tile<Vectors> direct;
       sum_tile(rows, column, direct, [](V sum, V a, V b) { return fma(a - b, a - b, sum); });
       each_entry([&](int r, int v, V both) {
         Mask<T> replace = always_direct ? ~Mask<T>{} : tile[r][v] < both * kCancelled;
@@ -187,7 +203,7 @@ class DistanceRows {
     set_diagonal([](T square) { return square - square; });
     for (int r = 0; r < height; ++r) {
       each_bit(close[r], [&](int bit) {
-        tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.distance(slots[r], column + bit);
+        tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.close_distance(slots[r], column + bit);
       });
     }
   }

@@ -17,21 +17,42 @@ struct GradientOutput {
   // `sums` is ∂L/∂u for the slot, padded with zeros.
   template <class Sum>
   void write(const Points<T>& points, int64_t slot, const Sum* sums, double factor) const {
-    const bool is_anchor = slot >= points.first_anchor;
-    const int64_t row = points.row_of[slot];
-    T* out = (is_anchor ? rows : refs) + row * points.width;
+    if (sizeof(Sum) == 4 && points.in_floats && write_in<Sum>(points, slot, sums, factor)) return;
+    write_in<double>(points, slot, sums, factor);
+  }
+
+  void write_zeros(const Points<T>& points, int64_t slot) const {
+    std::fill_n(row_of(points, slot), points.width, T(0));
+    set_norm(points, slot, 0);
+  }
+
+ private:
+  T* row_of(const Points<T>& points, int64_t slot) const {
+    return (slot >= points.first_anchor ? rows : refs) + points.row_of[slot] * points.width;
+  }
+
+  void set_norm(const Points<T>& points, int64_t slot, double norm) const {
+    if (norms && slot >= points.first_anchor) norms[points.row_of[slot]] = norm;
+  }
+
+  // Returns false if the result cancelled, or its square left float's range.
+  template <class W, class Sum>
+  FASTMINE_INLINE bool write_in(const Points<T>& points, int64_t slot, const Sum* sums, double factor) const {
+    T* out = row_of(points, slot);
     const Point<T> point = points[slot];
-    const double along =
-        !points.normalize ? 0 : sum_products(points.width, [&](int64_t i, int64_t n) {
-          return std::pair(point.at(i, n), load_as_double(sums + i));
+    const W scale = point.scale * factor;
+    const W along =
+        !points.normalize ? 0 : sum_products<W>(points.width, [&](int64_t i, int64_t n) {
+          return std::pair(point.template at<W>(i, n), load_as<W>(sums + i));
         });
-    const double square = sum_squares(points.width, [&](int64_t i, int64_t n) {
-      const Vec<double> gradient = through_normalization(load_as_double(sums + i), point.at(i, n),
-                                                         along, point.scale * factor);
+    const double square = sum_squares<W>(points.width, [&](int64_t i, int64_t n) {
+      const Vec<W> gradient = through_normalization(load_as<W>(sums + i), point.template at<W>(i, n), along, scale);
       store_first(out + i, narrow<T>(gradient), n);
       return gradient;
     });
-    if (is_anchor && norms) norms[row] = std::sqrt(square);
+    set_norm(points, slot, std::sqrt(square));
+    const double removed = double(along) * scale;
+    return square > std::max<double>(least_float_square(false), removed * removed / 256) && square < kMostFloatSquare;
   }
 };
 
@@ -39,6 +60,7 @@ struct GradientOutput {
 struct Edge {
   int32_t first, second;
   double slope;
+  bool close = true;
 };
 
 }  // namespace fastmine

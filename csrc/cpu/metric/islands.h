@@ -84,10 +84,11 @@ class Islands {
       origins_.push_back(sample.back());
       const double reach = kFounds * square_to(0, sample.back());
       sample.pop_back();
-      if (std::erase_if(sample,
-                        [&](int32_t slot) { return square_to(count() - 1, slot) < reach; }) < 2) {
-        origins_.pop_back();
-      }
+      auto is_near = [&](int32_t slot) {
+        const Point<T> a = origin(count() - 1), b = points_[slot];
+        return (points_.in_floats ? squared_distance<T>(a, b, points_.width) : squared_distance<double>(a, b, points_.width)) < reach;
+      };
+      if (std::erase_if(sample, is_near) < 2) origins_.pop_back();
     }
     for (int a = 1; a < count(); ++a) {
       for (int b = 0; b < a; ++b) between_[a][b] = between_[b][a] = square_to(b, origins_[a]);

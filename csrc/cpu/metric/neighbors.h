@@ -4,6 +4,7 @@
 
 #include "picks.h"
 #include "sort_order.h"
+#include "thin_matrix.h"
 
 namespace fastmine {
 
@@ -12,25 +13,24 @@ inline bool shortlists_pay(double k, double refs, double width) {
   return k * std::log2(1 + refs / k) * (50 + k) < refs * (width / 40 + 0.5);
 }
 
-// The k nearest of an unlabelled anchor's whole row, whose slots are in the caller's order.
+// The k smallest of a row of distances, which is padded with infinity to whole vectors.
 template <class T>
 class RowNeighbors {
  public:
-  RowNeighbors(const AnchorRow<T>& row, int64_t k)
-      : row_(row),
+  RowNeighbors(int64_t length, int64_t k)
+      : length_(length),
         k_(k),
-        groups_(std::min(round_up(k + k / 2, kLanes<T>), row.length)),
-        values_(row.length + kLanes<T>),
-        slots_(row.length),
-        order_(row.length),
+        groups_(std::min(round_up(k + k / 2, kLanes<T>), length)),
+        values_(length + kLanes<T>),
+        slots_(length),
+        order_(length),
         neighbors_(k) {}
 
-  const Neighbor* find() {
+  const Neighbor* find(const T* d) {
     // The k-th smallest of some groups' minima is a bar that at least k entries do not pass.
-    const T* d = row_.to_negatives;
     std::copy_n(d, groups_, values_.data());
-    for (int64_t start = groups_; start < row_.length; start += groups_) {
-      for (int64_t g = 0; g < std::min(groups_, row_.length - start); g += kLanes<T>) {
+    for (int64_t start = groups_; start < length_; start += groups_) {
+      for (int64_t g = 0; g < std::min(groups_, length_ - start); g += kLanes<T>) {
         store(values_ + g, vmin(load(values_ + g), load(d + start + g)));
       }
     }
@@ -38,7 +38,7 @@ class RowNeighbors {
     const T bar = values_[order_[k_ - 1]];
 
     int64_t count = 0, at_bar = 0;
-    for (int64_t j = 0; j < row_.length; j += kLanes<T>) {
+    for (int64_t j = 0; j < length_; j += kLanes<T>) {
       // Of a crowd that ties with the bar, only the first k can matter.
       const Vec<T> some = load(d + j);
       each_bit(at_bar < k_ ? bits(some <= bar) : bits(some < bar), [&](int bit) {
@@ -59,8 +59,7 @@ class RowNeighbors {
     sort_order(values_.data(), count, order_);
   }
 
-  const AnchorRow<T>& row_;
-  const int64_t k_, groups_;
+  const int64_t length_, k_, groups_;
   Buffer<T> values_;
   Buffer<int32_t> slots_, order_;
   Buffer<Neighbor> neighbors_;
@@ -92,10 +91,30 @@ void find_neighbors(const Points<T>& points, int64_t k, Found found) {
     if (rest.empty()) return;
   }
   auto make_visitor = [&](const AnchorRow<T>& row) {
-    return [&, nearest = RowNeighbors<T>(row, k)]() mutable { found(row.anchor, nearest.find()); };
+    return [&, nearest = RowNeighbors<T>(row.length, k)]() mutable { found(row.anchor, nearest.find(row.to_negatives)); };
   };
   visit_rows(DistanceRows<T>(points), rest.data(), rest.size(), make_visitor, filtered ? 0.95 : 0,
              1);
+}
+
+// The same for a thin batch. Returns false, having found nothing, if a distance is not finite.
+template <class T, class Found>
+bool find_thin_neighbors(const Batch& batch, int64_t k, const Team& team, Found found) {
+  const int64_t count = batch.row_count, length = round_up(batch.ref_count, kLanes<T>);
+  Buffer<T> matrix(count * length);
+  if (!ThinMatrix<T>(batch).write(matrix, length, team)) return false;
+  auto select = [&](int64_t begin, int64_t end, int) {
+    RowNeighbors<T> nearest(length, k);
+    for (int64_t a = begin; a < end; ++a) {
+      T* d = matrix + a * length;
+      std::fill(d + batch.ref_count, d + length, kInfinity<T>);
+      const int64_t own = !batch.refs ? a : batch.self_indices ? batch.self_indices[a] : -1;
+      if (own >= 0) d[own] = kInfinity<T>;
+      found(a, nearest.find(d));
+    }
+  };
+  team.sized_for(4.0 * count * (length + 64 * k)).run_ranges(count, ceil_div(8192, length), select, 0.9, 1);
+  return true;
 }
 
 }  // namespace fastmine

@@ -1,52 +1,74 @@
-// A pair rule's costs over a run of distances, and w = ∂cost/∂d for each.
+// A pair rule's costs, and w = ∂cost/∂d for each pair.
 #pragma once
+
+#include <tuple>
 
 #include "anchor_row.h"
 #include "tally.h"
 
 namespace fastmine {
 
-// All the pairs are positive, or all negative. An infinite distance is no pair, and pads the run to
-// whole vectors.
 template <class T>
-Tally pair_costs(const PairRule& rule, bool positive, const T* distances, int64_t count,
-                 T* weights) {
-  using V = Vec<T>;
-  constexpr int64_t kShortRun = 32 * kLanes<T>;  // summed in T, with no harm
-  const T sign = positive ? 1 : -1, margin = positive ? rule.positive_margin : rule.negative_margin;
-  const T low = positive ? at_most<T>(rule.positives_beyond) : -kInfinity<T>;
-  const T high = positive ? kInfinity<T> : less_than<T>(rule.negatives_within);
-  const T gain = sign * rule.weight * rule.power;
-  const bool squares = rule.power == 2;
-  WideSum<T> costs, mined_distances;
-  Mask<T> mined{}, active{};
-  for (int64_t begin = 0; begin < count; begin += kShortRun) {
-    V cost_sum{}, distance_sum{};
-    for (int64_t j = begin; j < std::min(count, begin + kShortRun); j += kLanes<T>) {
-      const V d = load(distances + j);
-      const Mask<T> is_mined = (d >= low ? d : high) < high;
-      const V excess = is_mined ? vmax((d - margin) * sign, V{}) : V{};
-      const V slope = squares ? excess : (excess > 0 ? splat(T(1)) : V{});
-      store(weights + j, slope * gain);
-      cost_sum = fma(slope, excess, cost_sum);
-      distance_sum += is_mined ? d : V{};
-      mined -= is_mined;
-      active -= excess > 0;
-    }
-    costs += cost_sum, mined_distances += distance_sum;
-  }
-  Tally tally{rule.weight * costs.total(), double(lane_sum(mined)), double(lane_sum(active))};
-  tally.distances[!positive] = mined_distances.total();
-  tally.counts[!positive] = tally.mined;
-  return tally;
-}
+class PairCosts {
+ public:
+  explicit PairCosts(const PairRule& rule)
+      : weight_(rule.weight),
+        squares_(rule.power == 2),
+        sides_{{-1, T(rule.negative_margin), -kInfinity<T>, less_than<T>(rule.negatives_within), T(-rule.weight * rule.power)},
+               {1, T(rule.positive_margin), at_most<T>(rule.positives_beyond), kInfinity<T>, T(rule.weight * rule.power)}} {}
 
-// Counts one pair, and returns its w.
-inline double add_pair(const PairRule& rule, bool positive, double distance, Tally& tally) {
-  double distances[kLanes<double>], weights[kLanes<double>];
-  store(distances, iota<double>() == 0 ? distance : splat(kInfinity<double>));
-  tally += pair_costs(rule, positive, distances, 1, weights);
-  return weights[0];
-}
+  // Counts a run of pairs that are all positive, or all negative, and writes their weights. An
+  // infinite distance is no pair.
+  FASTMINE_INLINE Tally add_run(bool positive, const T* distances, int64_t count, T* weights) const {
+    using V = Vec<T>;
+    const Side side = sides_[positive];
+    WideSum<T> costs, mined_distances;
+    Mask<T> mined{}, active{};
+    for (int64_t begin = 0; begin < count; begin += kShortRun<T>) {
+      V cost_sum{}, distance_sum{};
+      each_vector<kLanes<T>>(std::min(kShortRun<T>, count - begin), [&](int64_t j, int64_t n) FASTMINE_INLINE_LAMBDA {
+        V d = load_first(distances + begin + j, n);
+        if (n < kLanes<T>) d = iota<T>() < T(n) ? d : kInfinity<T>;
+        const auto [is_mined, excess, slope] = terms(side, d);
+        store_first(weights + begin + j, slope * side.gain, n);
+        cost_sum = fma(slope, excess, cost_sum);
+        distance_sum += is_mined ? d : V{};
+        mined -= is_mined;
+        active -= excess > 0;
+      });
+      costs += cost_sum, mined_distances += distance_sum;
+    }
+    Tally tally;
+    tally.add_pairs(positive, lane_sum(mined), lane_sum(active), weight_ * costs.total(), mined_distances.total());
+    return tally;
+  }
+
+  // Counts one pair, and returns its w.
+  FASTMINE_INLINE T add_one(bool positive, T distance, Tally& tally) const {
+    // As the shortest vector, so that no step is a branch.
+    const auto [is_mined, excess, slope] = terms(sides_[positive], Vec<T, 16 / sizeof(T)>{distance});
+    const T mined = -is_mined[0];
+    tally.add_pairs(positive, mined, excess[0] > 0, weight_ * slope[0] * excess[0], mined * distance);
+    return slope[0] * sides_[positive].gain;
+  }
+
+ private:
+  struct Side {
+    T sign, margin, low, high, gain;  // mined if low ≤ d < high
+  };
+
+  // Whether each pair is mined, how far it is past its margin, and its cost ÷ (weight·excess).
+  template <class V>
+  FASTMINE_INLINE auto terms(const Side& side, V d) const {
+    const auto is_mined = (d >= side.low ? d : side.high) < side.high;
+    const V excess = is_mined ? vmax((d - side.margin) * side.sign, V{}) : V{};
+    const V slope = squares_ ? excess : (excess > 0 ? V{} + 1 : V{});
+    return std::tuple(is_mined, excess, slope);
+  }
+
+  const double weight_;
+  const bool squares_;
+  const Side sides_[2];  // negatives, then positives
+};
 
 }  // namespace fastmine

@@ -90,7 +90,7 @@ class HardestSearch {
 
   // The largest key that the true winner can have.
   int32_t limit(int64_t anchor, PodiumScan::Side side) const {
-    const int32_t best = PodiumScan::key_of(scan_.winners(anchor, side).place[0]);
+    const int32_t best = scan_.winner(anchor, side, 0).key;
     if (side == PodiumScan::kNegatives) return quantized_.nearer_limit(best, PodiumScan::kKeyError);
     return ~quantized_.farther_limit(~best, PodiumScan::kKeyError);
   }
@@ -98,15 +98,13 @@ class HardestSearch {
   // The true winner is on the podium if the last place is out of the running.
   int32_t settle(int64_t anchor, PodiumScan::Side side) const {
     static_assert(kPlaces == 3);
-    const auto [first, second, third] = scan_.winners(anchor, side).place;
-    if (PodiumScan::key_of(first) == PodiumScan::kNobody) return -1;
+    const auto first = scan_.winner(anchor, side, 0), second = scan_.winner(anchor, side, 1);
+    if (first.key == PodiumScan::kNobody) return -1;
     const int32_t most = limit(anchor, side);
-    if (PodiumScan::key_of(second) > most) return PodiumScan::slot_of(first);
-    if (PodiumScan::key_of(third) <= most) return kUnsettled;
+    if (second.key > most) return first.slot;
+    if (scan_.winner(anchor, side, 2).key <= most) return kUnsettled;
     const double sign = side == PodiumScan::kPositives ? -1 : 1;
-    return std::min(measured(points_, anchor, PodiumScan::slot_of(first), sign),
-                    measured(points_, anchor, PodiumScan::slot_of(second), sign))
-        .slot;
+    return std::min(measured(points_, anchor, first.slot, sign), measured(points_, anchor, second.slot, sign)).slot;
   }
 
   int32_t search_class(int64_t anchor) const {

@@ -15,19 +15,30 @@ namespace fastmine {
 
 constexpr int kPlaces = 3;
 
-// The smallest values offered, in order. V is a number, or a vector of separate contests.
-template <class V>
+// The smallest keys offered, in order, in each lane.
+template <int Places = kPlaces>
 struct Podium {
-  V place[kPlaces];
+  Ints place[Places];
 
-  FASTMINE_INLINE void offer(V value) {
-    FASTMINE_UNROLL for (int i = 0; i < kPlaces; ++i) {
-      const V smaller = vmin(place[i], value);
-      value = vmax(place[i], value);
+  FASTMINE_INLINE void offer(Ints key) {
+    FASTMINE_UNROLL for (int i = 0; i < Places; ++i) {
+      const Ints smaller = vmin(place[i], key);
+      key = vmax(place[i], key);
       place[i] = smaller;
     }
   }
 };
+
+// Merges each lane's podium with its neighbour's: a's in the first half of the lanes, then b's.
+FASTMINE_INLINE Podium<> merge_neighbours(const Podium<>& a, const Podium<>& b) {
+  static_assert(kPlaces == 3);
+  Ints x[kPlaces], y[kPlaces];
+  FASTMINE_UNROLL for (int i = 0; i < kPlaces; ++i) {
+    x[i] = even_lanes(a.place[i], b.place[i]), y[i] = odd_lanes(a.place[i], b.place[i]);
+  }
+  return {{vmin(x[0], y[0]), vmin(vmax(x[0], y[0]), vmin(x[1], y[1])),
+           vmin(vmin(x[2], y[2]), vmin(vmax(x[0], y[1]), vmax(x[1], y[0])))}};
+}
 
 class PodiumScan {
  public:
@@ -38,14 +49,15 @@ class PodiumScan {
   // Three terms lose their low bits to a key, and two indices' low bits are added to it.
   static constexpr double kKeyError = 4 * (kPlaceMask + 1);
 
-  static int32_t key_of(int64_t entry) { return entry >> 32; }
-  static int32_t slot_of(int64_t entry) { return int32_t(entry); }
+  struct Entry {
+    int32_t key, slot;  // the key is kNobody if the place is empty
+  };
 
   PodiumScan(const Relations& relations, const Quantized& quantized, const Team& team)
       : relations_(relations),
         quantized_(quantized),
-        block_(block_size(relations, team.size)),
-        winners_(2 * relations.anchor_count, {{INT64_MAX, INT64_MAX, INT64_MAX}}),
+        block_(block_size(relations)),
+        winners_(2 * ceil_div(relations.anchor_count, kInts), {nobody<kPlaces>(), {}}),
         locks_(new std::mutex[ceil_div(relations.anchor_count, block_)]) {
     const int64_t down = ceil_div(relations.anchor_count, block_);
     const int64_t across = ceil_div(relations.ref_count, block_);
@@ -61,9 +73,9 @@ class PodiumScan {
     team.run(relations.alone ? down * (down + 1) / 2 : down * across, scan, 0, 0.9);
   }
 
-  // Entries are a key above a slot; those with the key kNobody are empty.
-  const Podium<int64_t>& winners(int64_t anchor, Side side) const {
-    return winners_[2 * anchor + side];
+  Entry winner(int64_t anchor, Side side, int place) const {
+    const Winners& winners = winners_[anchor / kInts * 2 + side];
+    return {winners.keys.place[place][anchor % kInts], winners.slots[place][anchor % kInts]};
   }
 
  private:
@@ -71,11 +83,26 @@ class PodiumScan {
   static_assert(kSmallBlock % kTileRows == 0 && kSmallBlock % kFilterPanel == 0);
   static_assert(kLargeBlock <= kPlaceMask + 1);
 
-  // Each lane of a row's podium covers the columns that fall in that lane.
+  // Each lane of a row's podium covers the columns that fall in that lane. So few of them matter
+  // that two places will do, with the second standing in for whatever came third.
+  using RowPodium = Podium<2>;
   struct Workspace {
-    Podium<Ints> rows[2][kLargeBlock];
-    Podium<Ints> columns[2][kLargeBlock / kInts];
+    RowPodium rows[2][kLargeBlock];
+    Podium<> columns[2][kLargeBlock / kInts];
   };
+
+  // Those of a vector of anchors, over all the blocks so far.
+  struct Winners {
+    Podium<> keys;
+    Ints slots[kPlaces];
+  };
+
+  template <int Places>
+  static Podium<Places> nobody() {
+    Podium<Places> podium;
+    std::fill_n(podium.place, Places, splat(kNobody));
+    return podium;
+  }
 
   // A tile's anchors; rows past the last anchor repeat it, and are masked.
   struct TileRows {
@@ -84,9 +111,10 @@ class PodiumScan {
     int64_t masked_begin, masked_end;  // outside these slots it has only negatives
   };
 
-  static int64_t block_size(const Relations& relations, int threads) {
+  // Not by the number of threads, which must not change the path that an anchor takes.
+  static int64_t block_size(const Relations& relations) {
     const double pairs = double(relations.anchor_count) * relations.ref_count;
-    return pairs >= 8.0 * threads * kLargeBlock * kLargeBlock ? kLargeBlock : kSmallBlock;
+    return pairs >= 64.0 * kLargeBlock * kLargeBlock ? kLargeBlock : kSmallBlock;
   }
 
   TileRows tile_rows(int64_t first) const {
@@ -123,12 +151,14 @@ class PodiumScan {
       }
     }
     mixed_begin = std::min(mixed_begin, mixed_end);
-    const Podium<Ints> empty{{splat(kNobody), splat(kNobody), splat(kNobody)}};
-    std::fill_n(space.rows[kNegatives], tiles * kTileRows, empty);
-    std::fill(space.rows[kPositives] + mixed_begin * kTileRows,
-              space.rows[kPositives] + mixed_end * kTileRows, empty);
+    const int64_t first_mixed = mixed_begin * kTileRows / kInts * kInts;
+    auto clear_rows = [&](Side side, int64_t begin, int64_t end_tile) {
+      std::fill(space.rows[side] + begin, space.rows[side] + round_up(end_tile * kTileRows, kInts), nobody<2>());
+    };
+    clear_rows(kNegatives, 0, tiles);
+    clear_rows(kPositives, first_mixed, mixed_end);
     for (auto& side : space.columns) {
-      std::fill_n(side, round_up(width, kFilterPanel) / kInts, empty);
+      std::fill_n(side, round_up(width, kFilterPanel) / kInts, nobody<kPlaces>());
     }
 
     for (int64_t position = 0; position < width; position += kFilterPanel) {
@@ -168,7 +198,7 @@ class PodiumScan {
     {
       const std::lock_guard lock(locks_[first_anchor / block_]);
       merge_rows(kNegatives, space, 0, height, first_anchor, first_slot);
-      merge_rows(kPositives, space, mixed_begin * kTileRows,
+      merge_rows(kPositives, space, first_mixed,
                  std::min(height, mixed_end * kTileRows), first_anchor, first_slot);
     }
     if (!relations_.alone) return;
@@ -188,23 +218,22 @@ class PodiumScan {
       if (anchor >= relations.anchor_count) return splat(kNobody);
       const auto [begin, end, own] = relations.anchors[anchor];
       const Ints slots = iota<int32_t>() + int32_t(first_slot + v * kInts);
-      const Ints nobody = splat(kNobody);
-      key = slots >= (relations.alone ? own : 0) ? (Which == kPositives ? ~key : key) : nobody;
-      key = slots != own ? key : nobody;
+      const Ints none = splat(kNobody);
+      key = slots >= (relations.alone ? own : 0) ? (Which == kPositives ? ~key : key) : none;
+      key = slots != own ? key : none;
       const auto same = (Vec<uint32_t>)(slots - begin) < uint32_t(end - begin);
-      if (Which == kPositives) return same ? key : nobody;
-      return same ? nobody : slots < int32_t(relations.ref_count) ? key : nobody;
+      if (Which == kPositives) return same ? key : none;
+      return same ? none : slots < int32_t(relations.ref_count) ? key : none;
     }
   };
 
   template <bool Symmetric, class Filter>
   static FASTMINE_INLINE void offer_tile(const FilterTile& products, const int32_t* row_terms,
-                                         const Ints* column_terms, Podium<Ints>* rows,
-                                         Podium<Ints>* columns, Filter admit) {
-    Podium<Ints> column[kFilterVectors];
+                                         const Ints* column_terms, RowPodium* rows, Podium<>* columns, Filter admit) {
+    Podium<> column[kFilterVectors];
     FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) column[v] = columns[v];
     for (int r = 0; r < kTileRows; ++r) {
-      Podium<Ints> row = rows[r];
+      RowPodium row = rows[r];
       FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) {
         const Ints key =
             admit(r, v, column_terms[v] + row_terms[r] - (products[r][v] & ~kPlaceMask));
@@ -216,45 +245,46 @@ class PodiumScan {
     FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) columns[v] = column[v];
   }
 
-  // A key's low bits are those of anchor + slot, so within a block either one gives the other.
-  static int64_t entry(int32_t key, Side side, int64_t own, int64_t first_partner) {
-    const int64_t partner = ((side == kPositives ? ~key : key) - own - first_partner) & kPlaceMask;
-    return int64_t(uint64_t(key) << 32) | (first_partner + partner);
+  // Adds one block's podiums for the vector of anchors that starts at `first`.
+  FASTMINE_INLINE void merge(Side side, const Podium<>& podium, int64_t first, int64_t first_partner) {
+    Winners winners = winners_[first / kInts * 2 + side];
+    FASTMINE_UNROLL for (int from = 0; from < kPlaces; ++from) {
+      Ints key = podium.place[from];
+      // A key's low bits are those of anchor + slot, so within a block either one gives the other.
+      const Ints code = (side == kPositives ? ~key : key) & kPlaceMask;
+      Ints slot = ((code - iota<int32_t>() - int32_t((first + first_partner) & kPlaceMask)) & kPlaceMask) + int32_t(first_partner);
+      FASTMINE_UNROLL for (int i = from; i < kPlaces; ++i) {
+        const Ints held = winners.keys.place[i], held_slot = winners.slots[i], wins = key < held;
+        winners.keys.place[i] = vmin(key, held), winners.slots[i] = wins ? slot : held_slot;
+        key = vmax(key, held), slot = wins ? held_slot : slot;
+      }
+    }
+    winners_[first / kInts * 2 + side] = winners;
   }
 
   void merge_rows(Side side, const Workspace& space, int64_t begin, int64_t end,
                   int64_t first_anchor, int64_t first_slot) {
-    for (int64_t r = begin; r < end; ++r) {
-      Podium<int64_t> winners = winners_[2 * (first_anchor + r) + side];
-      Podium<Ints> lanes = space.rows[side][r];
-      if (!bits(lanes.place[0] < key_of(winners.place[kPlaces - 1]))) continue;
-      FASTMINE_UNROLL for (int i = 0; i < kPlaces; ++i) {
-        const int32_t key = lane_min(lanes.place[0]);
-        winners.offer(entry(key, side, first_anchor + r, first_slot));
-        const Ints taken = lanes.place[0] == key;
-        for (int j = 0; j + 1 < kPlaces; ++j) {
-          lanes.place[j] = taken ? lanes.place[j + 1] : lanes.place[j];
-        }
+    for (int64_t top = begin; top < end; top += kInts) {
+      Podium<> rows[kInts];
+      FASTMINE_UNROLL for (int r = 0; r < kInts; ++r) {
+        const auto [first, second] = space.rows[side][top + r].place;
+        rows[r] = {{first, second, second}};
       }
-      winners_[2 * (first_anchor + r) + side] = winners;
+      merge(side, fold_each(rows, merge_neighbours), first_anchor + top, first_slot);
     }
   }
 
   void merge_columns(Side side, const Workspace& space, int64_t width, int64_t first_anchor,
                      int64_t first_slot) {
-    for (int64_t c = 0; c < width; ++c) {
-      Podium<int64_t> winners = winners_[2 * (first_slot + c) + side];
-      for (const Ints& keys : space.columns[side][c / kInts].place) {
-        winners.offer(entry(keys[c % kInts], side, first_slot + c, first_anchor));
-      }
-      winners_[2 * (first_slot + c) + side] = winners;
+    for (int64_t c = 0; c < width; c += kInts) {
+      merge(side, space.columns[side][c / kInts], first_slot + c, first_anchor);
     }
   }
 
   const Relations& relations_;
   const Quantized& quantized_;
   const int64_t block_;
-  Buffer<Podium<int64_t>> winners_;
+  Buffer<Winners> winners_;
   std::unique_ptr<std::mutex[]> locks_;  // one for each block of anchors
 };
 

@@ -1,43 +1,16 @@
-// The caller's rows as points u = s·x, where s normalises the row or is 1.
-//
-// Everything here is in double precision and by direct differences. It is the truth that the
-// fast, approximate paths are checked against and fall back on.
+// A batch's points, by slot, with their centre and the exact distances and pulls between them.
 #pragma once
 
+#include "point.h"
 #include "relations.h"
 
 namespace fastmine {
 
-constexpr int kDoubles = kLanes<double>;
-
-template <class T>
-struct Point {
-  const T* x;
-  double scale;
-
-  FASTMINE_INLINE Vec<double> at(int64_t start, int64_t count) const {
-    return load_as_double(x + start, count) * scale;
-  }
+// A distance, and whether it took doubles to get it right.
+struct Separation {
+  double distance;
+  bool close;
 };
-
-// Σ a·b over a row, where terms(start, count) gives a vector of each.
-template <class Terms>
-FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
-  Vec<double> sum{}, other{};  // two chains, to hide the latency of an addition
-  each_vector<kDoubles>(width, [&](int64_t start, int64_t count) {
-    const auto [a, b] = terms(start, count);
-    sum = std::exchange(other, fma(a, b, sum));
-  });
-  return lane_sum(sum + other);
-}
-
-template <class Term>
-FASTMINE_INLINE double sum_squares(int64_t width, Term term) {
-  return sum_products(width, [&](int64_t start, int64_t count) {
-    const Vec<double> value = term(start, count);
-    return std::pair(value, value);
-  });
-}
 
 template <class T>
 class Points : public Relations {
@@ -51,36 +24,62 @@ class Points : public Relations {
         rows_(static_cast<const T*>(batch.rows)),
         refs_(alone ? rows_ : static_cast<const T*>(batch.refs)),
         points_(slot_count),
-        centre_(round_up(width, kDoubles), 0.0) {
+        centre_(round_up(width, kLanes<T>), 0.0),
+        rounded_centre_(round_up(width, kLanes<T>), T(0)) {
     if (metric != Metric::kDot) find_centre();
-    measure();
+    if (sizeof(T) == 4) in_floats = measure<T>(true);
+    if (in_floats) {
+      std::copy_n(rounded_centre_.data(), width, centre_.data());  // one centre for both types
+    } else {
+      measure<double>(sizeof(T) == 8);
+    }
   }
 
   Point<T> operator[](int64_t slot) const { return points_[slot]; }
 
-  // A vector of u − centre, for the point in a slot.
-  FASTMINE_INLINE Vec<double> centred(Point<T> point, int64_t start, int64_t count) const {
-    return point.at(start, count) - load(centre_ + start);
+  // A vector of u − centre.
+  template <class W = double>
+  FASTMINE_INLINE Vec<W> centred(Point<T> point, int64_t start, int64_t count) const {
+    if constexpr (sizeof(W) == 8) return point.at(start, count) - load(centre_ + start);
+    if constexpr (sizeof(W) == 4) return point.template at<W>(start, count) - load(rounded_centre_ + start);
   }
 
-  double distance(int64_t slot, int64_t other) const {
+  // The same in T, but accurate relative to itself: the scale goes in as two parts, and no product
+  // is rounded before the centre is taken off. Unit rows need a true fused multiply-add for that.
+  bool centres_exactly() const { return in_floats && (kFusesMultiplyAdd || !normalize); }
+  FASTMINE_INLINE Vec<T> centred_exactly(Point<T> point, int64_t start, int64_t count) const {
+    const T high = point.scale, low = point.scale - high;
+    const Vec<T> x = load_first(point.x + start, count);
+    return fma(x, splat(low), fma(x, splat(high), -load(rounded_centre_ + start)));
+  }
+
+  FASTMINE_INLINE Separation separation(int64_t slot, int64_t other) const {
+    if (in_floats && metric != Metric::kDot) {
+      const double square = squared_distance<T>(points_[slot], points_[other], width);
+      if (square > least_float_square(normalize)) return {distance_from_squared(square, metric), false};
+    }
+    return {close_distance(slot, other), true};
+  }
+
+  double distance(int64_t slot, int64_t other) const { return separation(slot, other).distance; }
+
+  double close_distance(int64_t slot, int64_t other) const {
     const Point<T> a = points_[slot], b = points_[other];
     if (metric == Metric::kDot) {
       return -sum_products(width,
                            [&](int64_t i, int64_t n) { return std::pair(a.at(i, n), b.at(i, n)); });
     }
-    return distance_from_squared(
-        sum_squares(width, [&](int64_t i, int64_t n) { return a.at(i, n) - b.at(i, n); }), metric);
+    return distance_from_squared(squared_distance<double>(a, b, width), metric);
   }
 
   // Adds weight·∂d(slot, other)/∂u_slot to a padded row, given slope = weight·distance_slope(d).
-  template <class Sum>
+  template <class W = double, class Sum>
   FASTMINE_INLINE void add_pull(Sum* sums, int64_t slot, int64_t other, double slope) const {
     const Point<T> a = {points_[slot].x, metric == Metric::kDot ? 0 : points_[slot].scale};
     const Point<T> b = points_[other];
-    each_vector<kDoubles>(width, [&](int64_t i, int64_t n) {
-      const Vec<double> before = load_as_double(sums + i);
-      store(sums + i, narrow<Sum>(fma(a.at(i, n) - b.at(i, n), splat(slope), before)));
+    each_vector<kLanes<W>>(width, [&](int64_t i, int64_t n) {
+      const Vec<W> difference = a.template at<W>(i, n) - b.template at<W>(i, n);
+      store(sums + i, narrow<Sum>(fma(difference, splat<W>(slope), load_as<W>(sums + i))));
     });
   }
 
@@ -96,6 +95,7 @@ class Points : public Relations {
   const bool normalize;
   const Team team;
   bool finite = true;
+  bool in_floats = false;  // whether floats serve for all but close pairs
   double spread = 0;
   double largest_square = 0;  // of |u − centre|, over the finite rows
 
@@ -107,12 +107,7 @@ class Points : public Relations {
     return (double(batch.row_count) * batch.ref_count / 40 + 6 * rows) * (batch.width + 32);
   }
 
-  Point<T> make_point(const T* x) const {
-    if (!normalize) return {x, 1};
-    const double square =
-        sum_squares(width, [&](int64_t i, int64_t n) { return load_as_double(x + i, n); });
-    return {x, std::isfinite(square) ? unit_scale(square) : NAN};
-  }
+  Point<T> make_point(const T* x) const { return Point<T>::of(x, width, normalize); }
 
   // Centring changes no distance, but keeps |u|² + |v|² − 2u·v from cancelling. A median of a few
   // rows ignores outliers, and is a value of the data, so that rows of integers stay exact.
@@ -132,24 +127,29 @@ class Points : public Relations {
           values[s] = vmax(vmin(a, b), vmin(vmax(a, b), c));
         }
       }
-      store(centre_ + start, values[0] - values[0] == 0 ? values[0] : Vec<double>{});
+      const Vec<double> median = values[0] - values[0] == 0 ? values[0] : Vec<double>{};
+      store(centre_ + start, median);
+      store(rounded_centre_ + start, narrow<T>(median));
     });
   }
 
-  void measure() {
+  // Finds how far the points lie from the centre, after making them if `fresh`. Returns whether
+  // floats can tell them apart.
+  template <class W>
+  bool measure(bool fresh) {
     struct Part {
       double largest = 0, anchor_squares = 0;
-      bool finite = true;
+      bool finite = true, fits = true;
     };
     const int64_t step = std::max(rows_per_task(), ceil_div(slot_count, 256));
-    const int64_t tasks = ceil_div(slot_count, step), padded = round_up(width, kDoubles);
+    const int64_t tasks = ceil_div(slot_count, step), padded = round_up(width, kLanes<W>);
     Buffer<Part> parts(tasks);
-    Buffer<double> anchor_sums(tasks * padded);
+    Buffer<W> anchor_sums(tasks * padded);
     row_team(slot_count).run_ranges(slot_count, step, [&](int64_t begin, int64_t end, int) {
       Part part;
-      double* sums = anchor_sums + begin / step * padded;
-      std::fill_n(sums, padded, 0.0);
-      for (int64_t slot = begin; slot < end; ++slot) {
+      W* sums = anchor_sums + begin / step * padded;
+      std::fill_n(sums, padded, W(0));
+      for (int64_t slot = begin; fresh && slot < end; ++slot) {
         if (!holds_row(slot)) continue;
         points_[slot] = make_point((slot < ref_count ? refs_ : rows_) + row_of[slot] * width);
       }
@@ -157,35 +157,43 @@ class Points : public Relations {
         if (!holds_row(slot)) continue;
         const Point<T> point = points_[slot];
         const bool is_anchor = slot >= first_anchor;
-        const double square = sum_squares(width, [&](int64_t i, int64_t n) {
-          const Vec<double> z = centred(point, i, n);
+        const double square = sum_squares<W>(width, [&](int64_t i, int64_t n) {
+          const Vec<W> z = centred<W>(point, i, n);
           if (is_anchor) store(sums + i, load(sums + i) + z);
           return z;
         });
         if (is_anchor) part.anchor_squares += square;
         part.finite &= std::isfinite(4 * square);  // or a distance could overflow
+        part.fits &= point.scale_fits_float();
         if (std::isfinite(square)) part.largest = std::max(part.largest, square);
       }
       parts[begin / step] = part;
     });
 
     double squares = 0;
+    bool fits = finite = true;
+    largest_square = 0;
     for (int64_t task = 0; task < tasks; ++task) {
-      finite &= parts[task].finite;
+      finite &= parts[task].finite, fits &= parts[task].fits;
       largest_square = std::max(largest_square, parts[task].largest);
       squares += parts[task].anchor_squares;
     }
     const double mean_square = sum_squares(padded, [&](int64_t i, int64_t) {
       Vec<double> sum{};
-      for (int64_t task = 0; task < tasks; ++task) sum += load(anchor_sums + task * padded + i);
+      for (int64_t task = 0; task < tasks; ++task) sum += load_as<double>(anchor_sums + task * padded + i);
       return sum / double(anchor_count);
     });
-    spread = finite ? std::sqrt(std::max(0.0, squares / anchor_count - mean_square)) : NAN;
+    const double mean = squares / anchor_count, variance = mean - mean_square;
+    spread = finite ? std::sqrt(std::max(0.0, variance)) : NAN;
+    // Separate anchors may huddle far from the references' centre, and then their variance cancels.
+    const bool spread_out = 16 * variance > std::max<double>(mean, least_float_square(normalize));
+    return finite && fits && spread_out && 4 * largest_square < kMostFloatSquare;
   }
 
   const T *rows_, *refs_;
   Buffer<Point<T>> points_;
   Buffer<double> centre_;
+  Buffer<T> rounded_centre_;
 };
 
 }  // namespace fastmine

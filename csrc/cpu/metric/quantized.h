@@ -44,16 +44,18 @@ FASTMINE_INLINE PairSums add_pair_products(PairSums sums, Ints a, Ints b) {
 FASTMINE_INLINE Ints total(PairSums sums) { return sums; }
 #endif
 
-// Stores whole numbers as 16-bit integers.
-FASTMINE_INLINE void store_shorts(int32_t* to, Vec<double> whole) {
-#if defined(__AVX512F__)
-  const auto shorts = _mm256_cvtepi32_epi16(_mm512_cvtpd_epi32(whole));
-#elif defined(FASTMINE_X86)
-  const auto shorts = _mm_packs_epi32(FASTMINE_X86(cvtpd_epi32)(whole), __m128i{});
+// Stores a vector, or half a vector, of integers in 16 bits each.
+template <class V>
+FASTMINE_INLINE void store_shorts(int32_t* to, V whole) {
+  constexpr int kCount = sizeof(V) / sizeof(int32_t);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  __m128i halves[2] = {};
+  std::memcpy(halves, &whole, sizeof whole);
+  const auto shorts = _mm_packs_epi32(halves[0], halves[1]);
 #else
-  const auto shorts = __builtin_convertvector(narrow<int32_t>(whole), Vec<int16_t, kDoubles>);
+  const auto shorts = narrow<int16_t>(whole);
 #endif
-  std::memcpy(to, &shorts, kDoubles * sizeof(int16_t));
+  std::memcpy(to, &shorts, kCount * sizeof(int16_t));
 }
 
 constexpr int kFilterPanel = kFilterVectors * kInts;
@@ -87,15 +89,19 @@ class Quantized {
                               : spare + worker * kFilterPanel * stride_;
       double residual = 0;
       for (int64_t r = 0; r < count; ++r) {
-        residual = std::max(residual, round_row(points, begin + r, scale, rows + r * stride_));
+        int32_t* row = rows + r * stride_;
+        residual = std::max(residual, points.in_floats ? round_row<T>(points, begin + r, scale, row) : round_row<double>(points, begin + r, scale, row));
       }
       residuals[panel] = residual;
       if (begin < points.ref_count) {
         transpose_to_panel<kFilterPanel>(rows, stride_, count, pairs_, panels_ + begin * pairs_);
       }
     });
-    // Two rows to a distance, two distances to a comparison, and a little for double's rounding.
-    slack_ = 4 * std::sqrt(*std::max_element(residuals + 0, residuals + panel_count)) + 1e-3;
+    // Floats move a unit row by 1.2e-7 before it is rounded. The constant covers their other errors,
+    // here and in the distances that decide between candidates.
+    const double moved = std::sqrt(*std::max_element(residuals + 0, residuals + panel_count)) +
+                         (points.in_floats ? 0.1 + points.normalize * 1.2e-7 * scale : 1e-3);
+    slack_ = 4 * moved;  // two rows to a distance, and two distances to a comparison
   }
 
   const int32_t* anchor(int64_t number) const { return rows_ + number * stride_; }
@@ -126,21 +132,22 @@ class Quantized {
 
  private:
   // Returns the squared length of what rounding took away.
-  template <class T>
-  double round_row(const Points<T>& points, int64_t slot, double scale, int32_t* to) {
-    // Adding 1.5·2⁵² rounds to an integer.
-    constexpr double kRounder = 6755399441055744.0;
+  template <class W, class T>
+  FASTMINE_INLINE double round_row(const Points<T>& points, int64_t slot, double scale, int32_t* to) {
+    // Adding this rounds to an integer.
+    constexpr W kRounder = 1.5 / std::numeric_limits<W>::epsilon();
     const Point<T> point = points[slot];
-    Vec<double> squares{}, residuals{};
-    each_vector<kDoubles>(points.width, [&](int64_t i, int64_t n) {
-      const Vec<double> exact = points.centred(point, i, n) * scale;
-      const Vec<double> rounded = (exact + kRounder) - kRounder;
-      store_shorts(to + i / 2, rounded);
-      squares = fma(rounded, rounded, squares);
-      residuals = fma(exact - rounded, exact - rounded, residuals);
+    Vec<int32_t, kLanes<W>> squares{};
+    const double residual = sum_squares<W>(points.width, [&](int64_t i, int64_t n) {
+      const Vec<W> exact = points.template centred<W>(point, i, n) * W(scale);
+      const Vec<W> rounded = (exact + kRounder) - kRounder;
+      const auto whole = narrow<int32_t>(rounded);
+      store_shorts(to + i / 2, whole);
+      squares += whole * whole;
+      return exact - rounded;
     });
     halves[slot] = lane_sum(squares) / 2;
-    return lane_sum(residuals);
+    return residual;
   }
 
   const int64_t pairs_, stride_;

@@ -42,6 +42,7 @@ struct Relations {
       std::fill_n(anchors.data(), anchor_count, Anchor{0, 0, -1});
     }
     find_own_slots(batch.self_indices);
+    if (multi_hot()) transpose_ref_words();
   }
 
   bool multi_hot() const { return words_ > 0; }
@@ -51,24 +52,13 @@ struct Relations {
 
   // Writes an anchor's positives' slots, in the caller's order, and returns how many there are.
   int64_t positives(int64_t anchor, int32_t* slots) const {
+    if (multi_hot()) return sharing_a_label(anchor, slots);
     const auto [begin, end, own] = anchors[anchor];
-    if (!multi_hot()) {
-      const bool inside = begin <= own && own < end;
-      const int32_t gap = inside ? own : end;
-      std::iota(slots, slots + (gap - begin), begin);
-      if (inside) std::iota(slots + (gap - begin), slots + (end - begin - 1), gap + 1);
-      return end - begin - inside;
-    }
-    int64_t count = 0;
-    for (int64_t slot = 0; slot < ref_count; ++slot) {
-      int64_t shared = 0;
-      for (int64_t w = 0; w < words_; ++w) {
-        shared |= labels_[anchor * words_ + w] & ref_labels_[slot * words_ + w];
-      }
-      slots[count] = slot;
-      count += shared != 0 && slot != own;
-    }
-    return count;
+    const bool inside = begin <= own && own < end;
+    const int32_t gap = inside ? own : end;
+    std::iota(slots, slots + (gap - begin), begin);
+    if (inside) std::iota(slots + (gap - begin), slots + (end - begin - 1), gap + 1);
+    return end - begin - inside;
   }
 
   int64_t negative_count(int64_t anchor, int64_t positives) const {
@@ -127,6 +117,36 @@ struct Relations {
     }
   }
 
+  int64_t padded_refs() const { return round_up(ref_count, 64); }
+
+  void transpose_ref_words() {
+    ref_words_ = Buffer<int64_t>(words_ * padded_refs(), 0);
+    for (int64_t slot = 0; slot < ref_count; ++slot) {
+      for (int64_t w = 0; w < words_; ++w) ref_words_[w * padded_refs() + slot] = ref_labels_[slot * words_ + w];
+    }
+  }
+
+  int64_t sharing_a_label(int64_t anchor, int32_t* slots) const {
+    const int64_t* own_words = labels_ + anchor * words_;
+    Buffer<uint64_t> shared(padded_refs() / 64, 0);
+    for (int64_t w = 0; w < words_; ++w) {
+      const int64_t *line = ref_words_ + w * padded_refs(), own_word = own_words[w];
+      for (int64_t first = 0; own_word && first < ref_count; first += 64) {
+        uint64_t found = 0;
+        FASTMINE_UNROLL for (int i = 0; i < 64; i += kLanes<int64_t>) {
+          found |= uint64_t{bits((load(line + first + i) & own_word) != 0)} << i;
+        }
+        shared[first / 64] |= found;
+      }
+    }
+    if (const int32_t own = anchors[anchor].own; own >= 0) shared[own / 64] &= ~(uint64_t{1} << own % 64);
+    int64_t count = 0;
+    for (int64_t first = 0; first < ref_count; first += 64) {
+      each_bit(shared[first / 64], [&](int bit) { slots[count++] = first + bit; });
+    }
+    return count;
+  }
+
   void find_own_slots(const int64_t* self_indices) {
     for (int64_t anchor = 0; alone && anchor < anchor_count; ++anchor) anchors[anchor].own = anchor;
     if (!self_indices) return;
@@ -140,6 +160,7 @@ struct Relations {
 
   const int64_t words_;
   const int64_t *labels_, *ref_labels_;
+  Buffer<int64_t> ref_words_;  // a padded line for each word of the references' bit sets
 };
 
 }  // namespace fastmine

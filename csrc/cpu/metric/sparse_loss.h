@@ -1,5 +1,5 @@
 // Losses over a short list of triplets or pairs: batch-hard's picks, or the caller's own.
-// Every distance is exact, and so is every difference in the gradient.
+// Every distance and pull is by direct differences.
 #pragma once
 
 #include "loss_output.h"
@@ -20,23 +20,25 @@ inline Item listed_item(const Batch& batch, int64_t i) {
 
 // Counts a triplet, and writes its two edges.
 template <class T>
-void add_exact_triplet(const Points<T>& points, const TripletRule& rule, Item item, double weight,
+FASTMINE_INLINE void add_exact_triplet(const Points<T>& points, const TripletRule& rule, Item item, double weight,
                        Tally& tally, Edge* edges) {
   const int32_t a = points.first_anchor + item.anchor, p = item.first, n = item.last;
-  const double to_positive = points.distance(a, p), to_negative = points.distance(a, n);
-  const double rival = rule.swap ? std::min(to_negative, points.distance(p, n)) : to_negative;
-  const double slope = weight * tally.add_triplet(rule, to_positive, to_negative, rival);
-  edges[0] = {a, p, slope * distance_slope(to_positive, points.metric)};
-  edges[1] = {rival < to_negative ? p : a, n, -slope * distance_slope(rival, points.metric)};
+  const Separation positive = points.separation(a, p), negative = points.separation(a, n);
+  const Separation other = rule.swap ? points.separation(p, n) : negative;
+  const bool swapped = other.distance < negative.distance;
+  const Separation rival = swapped ? other : negative;
+  const double slope = weight * tally.add_triplet(rule, positive.distance, negative.distance, rival.distance);
+  edges[0] = {a, p, slope * distance_slope(positive.distance, points.metric), positive.close};
+  edges[1] = {swapped ? p : a, n, -slope * distance_slope(rival.distance, points.metric), rival.close};
 }
 
 template <class T>
-void add_exact_pair(const Points<T>& points, const PairRule& rule, Item item, double weight,
+FASTMINE_INLINE void add_exact_pair(const Points<T>& points, const PairCosts<double>& costs, Item item, double weight,
                     Tally& tally, Edge* edge) {
   const int32_t a = points.first_anchor + item.anchor, other = item.first;
-  const double distance = points.distance(a, other);
-  const double slope = weight * add_pair(rule, item.last, distance, tally);
-  *edge = {a, other, slope * distance_slope(distance, points.metric)};
+  const auto [distance, close] = points.separation(a, other);
+  const double slope = weight * costs.add_one(item.last, distance, tally);
+  *edge = {a, other, slope * distance_slope(distance, points.metric), close};
 }
 
 template <class T, class ItemAt>
@@ -44,6 +46,7 @@ void sparse_loss(const Points<T>& points, const Objective& objective, int64_t co
                  LossOutput<T>& output) {
   const bool pairs = objective.mining == Mining::kPairs;
   const int64_t edges_each = pairs ? 1 : 2, step = points.rows_per_task();
+  const PairCosts<double> pair_costs(objective.pairs);
   Buffer<Edge> edges(count * edges_each);
   Buffer<double> costs(output.per_anchor() ? count : 0);
   Buffer<Tally> tallies(ceil_div(count, step));
@@ -57,7 +60,7 @@ void sparse_loss(const Points<T>& points, const Objective& objective, int64_t co
         ++tally.left_out;
         std::fill_n(own, edges_each, Edge{});
       } else if (pairs) {
-        add_exact_pair(points, objective.pairs, item, output.weight(item.anchor), tally, own);
+        add_exact_pair(points, pair_costs, item, output.weight(item.anchor), tally, own);
       } else {
         add_exact_triplet(points, objective.triplets, item, output.weight(item.anchor), tally, own);
       }

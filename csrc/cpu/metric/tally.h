@@ -22,6 +22,11 @@ struct Tally {
     distances[0] += to_positives, distances[1] += to_negatives;
   }
 
+  FASTMINE_INLINE void add_pairs(bool positive, double count, double costly, double their_cost, double their_distances) {
+    cost += their_cost, mined += count, active += costly;
+    counts[!positive] += count, distances[!positive] += their_distances;
+  }
+
   // Counts one triplet, whose cost uses `rival` for the negative's distance; returns its slope.
   FASTMINE_INLINE double add_triplet(const TripletRule& rule, double to_positive,
                                      double to_negative, double rival) {
@@ -32,6 +37,10 @@ struct Tally {
   }
 };
 
+// A run of terms that is summed in T with no harm.
+template <class T>
+constexpr int64_t kShortRun = 32 * kLanes<T>;
+
 // A running sum of vectors, kept in doubles.
 template <class T>
 class WideSum {
@@ -40,7 +49,7 @@ class WideSum {
     T lanes[kLanes<T>];
     store(lanes, terms);
     FASTMINE_UNROLL for (int i = 0; i < kParts; ++i) parts_[i] +=
-        load_as_double(lanes + i * kLanes<double>);
+        load_as<double>(lanes + i * kLanes<double>);
   }
 
   double total() const {

@@ -101,8 +101,7 @@ class TripletRows {
   }
 
   // Visits the band's triplets with the row's positive number p, and adds `weight` times its own to
-  // the weights. With
-  // `Swap`, `rivals` is that positive's own row of distances, and has weights too.
+  // the weights. With `Swap`, `rivals` is that positive's own row of distances, and has weights too.
   template <bool Soft, bool Swap>
   Tally visit_band(int64_t p, T weight, T* weights, const T* rivals, T* rival_weights) const {
     using V = Vec<T>;
@@ -112,9 +111,9 @@ class TripletRows {
     const T* to_negatives = row_.to_negatives;
     WideSum<T> costs, slopes, distances;
     Mask<T> mined{};
-    for (int64_t begin = 0; begin < row_.length; begin += kShortRun) {
+    for (int64_t begin = 0; begin < row_.length; begin += kShortRun<T>) {
       V cost_sum{}, slope_sum{}, distance_sum{};
-      for (int64_t j = begin; j < std::min(row_.length, begin + kShortRun); j += kLanes<T>) {
+      for (int64_t j = begin; j < std::min(row_.length, begin + kShortRun<T>); j += kLanes<T>) {
         const V d = load(to_negatives + j);
         const Mask<T> in_band = (d >= low ? d : high) < high;
         const V rival = Swap ? vmin(load(rivals + j), d) : d;
@@ -150,7 +149,6 @@ class TripletRows {
   T high_end(double d) const { return at_most<T>(d + rule_.high); }
 
  private:
-  static constexpr int64_t kShortRun = 32 * kLanes<T>;  // summed in T, with no harm
   enum End { kLow, kActive, kHigh };
 
   struct Search {

@@ -1,0 +1,80 @@
+// One of the caller's rows as a point u = s·x, where s normalises the row or is 1.
+//
+// Arithmetic on points is by direct differences, in a type W. Doubles are the truth that every other
+// path is checked against and falls back on. Floats are several times faster, and as good as long
+// as two points are not close and no square leaves float's range.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "common/row_math.h"
+#include "cpu/simd.h"
+
+namespace fastmine {
+
+constexpr int kDoubles = kLanes<double>;
+// Chains of this many additions keep float's rounding error near 1e-6 at any width.
+constexpr int64_t kChain = 64;
+
+// Σ a·b over a row, where terms(start, count) gives a vector of each.
+template <class W = double, class Terms>
+FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
+  auto sum_part = [&](int64_t first, int64_t length) FASTMINE_INLINE_LAMBDA {
+    Vec<W> sum{}, other{};  // two chains, to hide the latency of an addition
+    each_vector<kLanes<W>>(length, [&](int64_t start, int64_t count) FASTMINE_INLINE_LAMBDA {
+      const auto [a, b] = terms(first + start, count);
+      sum = std::exchange(other, fma(a, b, sum));
+    });
+    return lane_sum(sum + other);
+  };
+  if constexpr (sizeof(W) == 8) return sum_part(0, width);
+  constexpr int64_t kPart = 2 * kChain * kLanes<W>;
+  double total = 0;
+  for (int64_t first = 0; first < width; first += kPart) {
+    total += sum_part(first, std::min(kPart, width - first));
+  }
+  return total;
+}
+
+template <class W = double, class Term>
+FASTMINE_INLINE double sum_squares(int64_t width, Term term) {
+  return sum_products<W>(width, [&](int64_t start, int64_t count) FASTMINE_INLINE_LAMBDA {
+    const Vec<W> value = term(start, count);
+    return std::pair(value, value);
+  });
+}
+
+template <class T>
+struct Point {
+  const T* x;
+  double scale;
+
+  static FASTMINE_INLINE Point of(const T* x, int64_t width, bool normalize) {
+    if (!normalize) return {x, 1};
+    const double square =
+        sum_squares(width, [&](int64_t i, int64_t n) { return load_as<double>(x + i, n); });
+    return {x, std::isfinite(square) ? unit_scale(square) : NAN};
+  }
+
+  template <class W = double>
+  FASTMINE_INLINE Vec<W> at(int64_t start, int64_t count) const {
+    return load_as<W>(x + start, count) * W(scale);
+  }
+
+  bool scale_fits_float() const { return scale < 1e20 && (scale > 1e-20 || scale == 0); }
+};
+
+template <class W, class T>
+FASTMINE_INLINE double squared_distance(Point<T> a, Point<T> b, int64_t width) {
+  return sum_squares<W>(width, [&](int64_t i, int64_t n) {
+    return a.template at<W>(i, n) - b.template at<W>(i, n);
+  });
+}
+
+// The squared distances that floats get right to 4e-6. A difference of raw rows is rounded once,
+// but unit rows are each rounded by 6e-8 of their length first.
+constexpr float least_float_square(bool normalize) { return normalize ? 1.0f / 256 : 1e-24f; }
+constexpr float kMostFloatSquare = 1e28f;
+
+}  // namespace fastmine

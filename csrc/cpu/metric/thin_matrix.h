@@ -1,0 +1,123 @@
+// Distances between a few rows and any number of others.
+//
+// Preparing rows for the tiled kernels costs as much as a dozen distances to each. Here the long
+// side is read once, where it lies, and nothing is prepared.
+#pragma once
+
+#include "api.h"
+#include "cpu/buffer.h"
+#include "cpu/tile.h"
+#include "point.h"
+
+namespace fastmine {
+
+inline bool is_thin(const Batch& batch) {
+  const double rows = batch.row_count, refs = batch.ref_count;
+  const double prepared = batch.refs ? rows + refs : 2 * rows;
+  return batch.metric != Metric::kDot && rows * refs <= 16 * prepared;
+}
+
+template <class T>
+class ThinMatrix {
+ public:
+  explicit ThinMatrix(const Batch& batch)
+      : batch_(batch),
+        few_anchors_(batch.row_count <= batch.ref_count),
+        few_count_(std::min(batch.row_count, batch.ref_count)),
+        many_count_(std::max(batch.row_count, batch.ref_count)),
+        many_(side(!few_anchors_)),
+        few_(few_count_) {
+    for (int64_t i = 0; i < few_count_; ++i) few_[i] = point(side(few_anchors_), i);
+  }
+
+  // Writes d(i, j) to out[i·stride + j]. Returns false if a distance was not finite.
+  bool write(T* out, int64_t stride, const Team& whole_team) {
+    const double work = double(many_count_) * (few_count_ + 4) * (batch_.width + 32);
+    const int64_t step = round_up(ceil_div(1 << 15, batch_.width + 32), kLanes<T>);
+    auto write_range = [&](int64_t begin, int64_t end, int) {
+      each_vector<kLanes<T>>(end - begin, [&](int64_t offset, int64_t count) {
+        write_group(begin + offset, count, out, stride);
+      });
+    };
+    whole_team.sized_for(work / 2).run_ranges(many_count_, step, write_range, 0, 0.9);
+    return finite_;
+  }
+
+ private:
+  using V = Vec<T>;
+  static constexpr int kTogether = std::min(4, kLanes<T>);
+
+  const T* side(bool anchors) const {
+    return static_cast<const T*>(anchors || !batch_.refs ? batch_.rows : batch_.refs);
+  }
+
+  Point<T> point(const T* rows, int64_t row) const {
+    return Point<T>::of(rows + row * batch_.width, batch_.width, batch_.normalize);
+  }
+
+  void write_group(int64_t first, int64_t count, T* out, int64_t stride) {
+    Point<T> group[kLanes<T>];
+    uint32_t unfit = 0;
+    for (int r = 0; r < kLanes<T>; ++r) {
+      group[r] = r < count ? point(many_, first + r) : group[0];
+      unfit |= uint32_t{!group[r].scale_fits_float()} << r;
+    }
+    for (int64_t i = 0; i < few_count_; ++i) {
+      const V squares =
+          batch_.normalize ? squares_to<true>(few_[i], group) : squares_to<false>(few_[i], group);
+      V d = batch_.metric == Metric::kEuclidean ? vsqrt(squares) : squares;
+      uint32_t good = bits(squares < (sizeof(T) == 4 ? kMostFloatSquare : kInfinity<T> / 4));
+      if (sizeof(T) == 4) {
+        good &= bits(squares > least_float_square(batch_.normalize)) & ~unfit;
+        if (!few_[i].scale_fits_float()) good = 0;
+      }
+      each_bit(~good & ((1u << count) - 1), [&](int r) { d[r] = exactly(few_[i], group[r]); });
+      if (few_anchors_) store_first(out + i * stride + first, d, count);
+      for (int r = 0; !few_anchors_ && r < count; ++r) out[(first + r) * stride + i] = d[r];
+    }
+  }
+
+  template <bool Scaled>
+  V squares_to(Point<T> own, const Point<T>* group) const {
+    auto at = [](Point<T> point, int64_t i, int64_t n) FASTMINE_INLINE_LAMBDA {
+      return Scaled ? point.template at<T>(i, n) : load_first(point.x + i, n);
+    };
+    V total{};
+    for (int64_t first = 0; first < batch_.width; first += kChain * kLanes<T>) {
+      const int64_t length = std::min(kChain * kLanes<T>, batch_.width - first);
+      V sums[kLanes<T>];
+      for (int top = 0; top < kLanes<T>; top += kTogether) {
+        V some[kTogether] = {};
+        each_vector<kLanes<T>>(length, [&](int64_t i, int64_t n) FASTMINE_INLINE_LAMBDA {
+          const V mine = at(own, first + i, n);
+          FASTMINE_UNROLL for (int r = 0; r < kTogether; ++r) {
+            const V difference = mine - at(group[top + r], first + i, n);
+            some[r] = fma(difference, difference, some[r]);
+          }
+        });
+        FASTMINE_UNROLL for (int r = 0; r < kTogether; ++r) sums[top + r] = some[r];
+      }
+      total += fold_each(sums, [](V a, V b) { return even_lanes(a, b) + odd_lanes(a, b); });
+    }
+    return total;
+  }
+
+  __attribute__((noinline)) T exactly(Point<T> a, Point<T> b) {
+    const double square = squared_distance<double>(a, b, batch_.width);
+    if (!std::isfinite(square)) {
+      finite_.store(false, std::memory_order_relaxed);
+    } else if (sizeof(T) == 4 && square > 0 && (square < 1e-36 || square > 1e36)) {
+      throw NeedsDouble{};
+    }
+    return distance_from_squared(square, batch_.metric);
+  }
+
+  const Batch& batch_;
+  const bool few_anchors_;
+  const int64_t few_count_, many_count_;
+  const T* many_;
+  Buffer<Point<T>> few_;
+  std::atomic<bool> finite_ = true;
+};
+
+}  // namespace fastmine

@@ -1,0 +1,46 @@
+"""Checks on the values in tensors, which a compiled graph can only make inside an operator."""
+
+import torch
+from torch import Tensor
+
+from ..backends.protocol import Batch
+
+
+def first_non_finite_row(rows: Tensor | None) -> int | None:
+    if rows is None or rows.numel() == 0 or all(bound.isfinite() for bound in rows.aminmax()):
+        return None
+    return int(rows.isfinite().all(1).logical_not().nonzero()[0])
+
+
+def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | None]:
+    """Refuses indices that are out of range.
+
+    On an accelerator that would stall the host, so there they are clamped, and the second result
+    is a flag on the device that says whether any were.
+    """
+    if batch.listed is None and batch.self_indices is None:
+        return batch, None
+    anchors, refs = len(batch.rows), len(batch.references)
+    if batch.listed is not None:
+        name, indices, lowest = "pairs" if pairs else "triplets", batch.listed, 0
+        limits = [anchors, refs, 2 if pairs else refs]
+    else:
+        assert batch.self_indices is not None
+        name, indices, lowest, limits = "self_indices", batch.self_indices[None], -1, [refs]
+    if indices.numel() == 0:
+        return batch, None
+
+    if indices.is_cpu or 0 in limits:
+        smallest, largest = (bound.tolist() for bound in indices.aminmax(dim=1))
+        if pairs and batch.listed is not None and not 0 <= smallest[2] <= largest[2] <= 1:
+            raise ValueError("pairs[2] marks the similar pairs, so each value must be 0 or 1")
+        for low, high, limit in zip(smallest, largest, limits, strict=True):
+            if low < lowest or high >= limit:
+                culprit = low if low < lowest else high
+                raise IndexError(f"{name} holds {culprit}, outside {lowest} to {limit - 1}")
+        return batch, None
+    safe = torch.stack([row.clamp(lowest, n - 1) for row, n in zip(indices, limits, strict=True)])
+    clamped = (safe != indices).any()
+    if batch.listed is not None:
+        return batch._replace(listed=safe), clamped
+    return batch._replace(self_indices=safe[0]), clamped
