@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from .backends.protocol import Progress
 from .extras import require
 
-
 _SILENT = contextlib.nullcontext()
 
 
-def reporting(progress: bool | Progress, title: str) -> contextlib.AbstractContextManager[Progress | None]:
+def reporting(
+    progress: bool | Progress, title: str
+) -> contextlib.AbstractContextManager[Progress | None]:
     """Gives what a back end should call: nothing, a progress bar, or the user's function."""
     if progress is False:
         return _SILENT

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastmine
@@ -91,6 +92,23 @@ def test_second_derivatives_raise_when_compiled(operation, compiler):
     value = torch.compile(operation, fullgraph=True, backend=compiler)(x, labels)
     with pytest.raises(RuntimeError, match=r"first derivatives only|double backward|create_graph"):
         (gradient(value, x, create_graph=True).square().sum() + x.sum()).backward()
+
+
+@EVERY_OPERATION
+def test_forward_mode_is_refused_rather_than_zero(operation):
+    x, labels = batch()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        operation(forward_ad.make_dual(x.detach(), torch.ones_like(x)), labels)
+
+
+@pytest.mark.parametrize("wanted", [0, 1], ids=["x", "y"])
+def test_distances_may_need_only_one_gradient(backend, wanted):
+    both = batch()[0], batch()[0]
+    one = [side if index == wanted else side.detach() for index, side in enumerate(both)]
+    found, expected = (
+        gradient(backend(fastmine.pairwise_distances, *s), both[wanted]) for s in (one, both)
+    )
+    assert_near(found, expected, 1e-6)
 
 
 @EVERY_OPERATION

@@ -80,6 +80,15 @@ def test_other_functions(call, error, message):
         call()
 
 
+def test_a_large_label_matrix_is_packed_and_checked_to_its_last_row():
+    x, classes = torch.randn(700, 4), torch.randint(2900, 3001, (700,))
+    labels = torch.nn.functional.one_hot(classes, 3001).to(torch.int8)
+    torch.testing.assert_close(triplet_loss(x, labels), triplet_loss(x, classes))
+    labels[-1, 0] = 2
+    with pytest.raises(ValueError, match="must be multi-hot"):
+        triplet_loss(x, labels)
+
+
 def test_a_listing_that_cannot_fit_is_refused_before_any_distance_is_taken(monkeypatch):
     monkeypatch.delattr("fastmine.backends.native.list_triplets")
     with pytest.raises(ValueError, match=r"249,999,500,000,000,000 triplets.*triplet_loss"):

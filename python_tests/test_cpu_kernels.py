@@ -8,7 +8,15 @@ import torch
 import fastmine
 from fastmine.backends import instruction_sets
 from python_tests import brute_force
-from python_tests.cases import LAYOUTS, RULES, assert_near, labels_for, value_and_gradients
+from python_tests.cases import (
+    LAYOUTS,
+    RULES,
+    assert_loss_matches,
+    assert_near,
+    labels_for,
+    value_and_gradients,
+)
+from python_tests.conftest import BackendUnderTest
 
 SHAPES = {
     "random": lambda noise, centres: noise,
@@ -26,6 +34,7 @@ SHAPES = {
     "equal": lambda noise, centres: pick(centres[:1], len(noise)),
     "outlier": lambda noise, centres: torch.cat([1e5 * noise[:1], noise[1:]]),
 }
+ON_CPU = BackendUnderTest("cpu", "cpu")
 EVERY_SHAPE = pytest.mark.parametrize("shape", SHAPES)
 
 
@@ -92,6 +101,88 @@ def test_neighbours(shape):
     assert_as_good(d[:77], indices, order[:77, :7], has_exact_ties(shape))
 
 
+@pytest.mark.parametrize("normalize", [True, False], ids=["unit", "raw"])
+@pytest.mark.parametrize("width", [3, 37])
+@EVERY_SHAPE
+def test_a_few_queries_in_a_gallery(shape, width, normalize):
+    gallery = points(shape, 3001, width)
+    rows = torch.nn.functional.normalize(gallery.double()) if normalize else gallery
+    own = torch.randperm(len(gallery))[:70]
+    d = exact_squares(rows[own], rows).scatter_(1, own[:, None], torch.inf)
+    order = d.argsort(dim=1, stable=True)
+    close = {"rtol": 1e-5, "atol": 1e-20 * normalize}
+    for queries, k in [(1, 1), (3, 40), (9, 1), (17, 7), (70, 3)]:
+        found, indices = fastmine.nearest_neighbors(
+            gallery[own[:queries]], gallery, k=k, normalize=normalize, self_indices=own[:queries]
+        )
+        best = d[:queries].gather(1, order[:queries, :k])
+        torch.testing.assert_close(found.double(), best, **close)
+        torch.testing.assert_close(d[:queries].gather(1, indices), best, **close)
+        assert normalize or not has_exact_ties(shape) or torch.equal(indices, order[:queries, :k])
+
+
+@pytest.mark.parametrize("queries", [2, 20, 200])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_bad_row_deep_in_a_gallery_is_named(queries, value):
+    gallery = points("random", 5000)
+    gallery[4321, 7] = value
+    with pytest.raises(ValueError, match="row 4321 of references"):
+        fastmine.nearest_neighbors(points("random", queries), gallery, k=2)
+
+
+@pytest.mark.parametrize("normalize", [True, False], ids=["unit", "raw"])
+@pytest.mark.parametrize("size", [1e-41, 1e-30, 1e-19, 1e-13, 1e-10, 1e10, 1e14, 1e21, 1e36])
+def test_magnitudes_where_floats_give_way_to_doubles(size, normalize):
+    x, labels = size * points("random", 1500), labels_for("shuffled", 70)
+    for queries in (2, 20, 200):
+        search = functools.partial(
+            fastmine.nearest_neighbors, k=3, squared=False, normalize=normalize
+        )
+        found, indices = search(x[:queries], x[200:])
+        expected, expected_indices = search(x[:queries].double(), x[200:].double())
+        torch.testing.assert_close(found, expected.float(), rtol=1e-5, atol=2e-45)
+        assert torch.equal(indices, expected_indices)
+    if size > 1e-35:  # or a unit row's gradient overflows
+        margin = 1 if normalize else size
+        options = {"squared": False, "normalize": normalize, "margin": margin, "floor": 0}
+        for mining in ("hard", "semihard"):
+            assert_loss_matches(ON_CPU, "triplet_loss", x[:70], labels, mining=mining, **options)
+
+
+@pytest.mark.parametrize("noise", [0.3, 0.1, 0.05, 0.03, 0.01, 1e-3, 1e-4])
+def test_each_pair_of_unit_rows_on_either_side_of_close(noise):
+    first = points("random", 200, 128)
+    x = torch.cat([first, 3 * (first + noise * torch.randn_like(first))])
+    pairs = torch.arange(200), torch.arange(200, 400), torch.ones(200, dtype=torch.bool)
+    options = {"pairs": pairs, "normalize": True, "reduction": "none"}
+    value, [gradient] = value_and_gradients(fastmine.contrastive_loss, x, None, **options)
+    expected, [wanted] = value_and_gradients(fastmine.contrastive_loss, x.double(), None, **options)
+    torch.testing.assert_close(value.double(), expected, rtol=4e-6, atol=0)
+    assert ((gradient - wanted).norm(dim=1) <= 4e-6 * wanted.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("form", ["alone", "few_rows", "few_columns"])
+@pytest.mark.parametrize("width", [1, 3, 15, 17, 2500])
+@pytest.mark.parametrize("shape", ["random", "nested_clusters", "three_points"])
+def test_thin_matrices(shape, width, form):
+    x = points(shape, 203, width)
+    sides = {"alone": (x[:29],) * 2, "few_rows": (x[:5], x), "few_columns": (x, x[:5])}[form]
+    d = fastmine.pairwise_distances(*sides[: 1 if form == "alone" else 2])
+    torch.testing.assert_close(d.double(), exact_squares(*sides), rtol=1e-5, atol=0)
+    assert form != "alone" or torch.equal(d, d.T)
+
+
+@pytest.mark.parametrize("reduction", ["mean_active", "none"])
+@pytest.mark.parametrize("layout", ["uneven", "singletons", "multi_hot"])
+@pytest.mark.parametrize("width", [5, 90], ids=["narrow", "wide"])
+def test_symmetry_is_used_rightly_across_blocks(width, layout, reduction):
+    x, labels = points("grid", 150, width), labels_for(layout, 150)
+    options = {"oracle": fastmine, "normalize": False, "margin": 2, "reduction": reduction}
+    assert_loss_matches(ON_CPU, "contrastive_loss", x, labels, **options)
+    for mining in ("semihard", "window"):
+        assert_loss_matches(ON_CPU, "triplet_loss", x, labels, mining=mining, **options)
+
+
 @pytest.mark.parametrize("squared", [True, False], ids=["squared", "euclidean"])
 @pytest.mark.parametrize("alone", [True, False], ids=["alone", "two_sides"])
 @EVERY_SHAPE
@@ -143,9 +234,12 @@ def test_results_are_bit_identical_for_any_number_of_threads(shape):
     def results(threads):
         torch.set_num_threads(threads)
         found = [*fastmine.nearest_neighbors(x, k=5), *fastmine.mine_triplets(x, labels)]
+        for queries in (2, 30):
+            found += fastmine.nearest_neighbors(x[:queries], x.repeat(9, 1), k=12)
         for loss in losses:
             value, gradients = value_and_gradients(loss, x[:500], labels[:500])
             found += [value, *gradients]
+            found += value_and_gradients(loss, x[:200].repeat(1, 3), labels[:200])[1]
         return found
 
     before = torch.get_num_threads()

@@ -72,8 +72,9 @@ template <class T>
 void try_metric_kernels(const Team& team, int64_t most_rows) {
   const Values kind = one_of({kGrid, kGrid, kRandom, kClusters, kSpecial});
   const bool alone = below(2), large = most_rows > 1000, exact = kind == kGrid;
-  const int64_t count = most_rows - below(large ? 50 : most_rows);
-  const int64_t refs = alone ? count : 1 + below(most_rows);
+  const bool gallery = !alone && !below(4);
+  const int64_t count = gallery ? 1 + below(80) : most_rows - below(large ? 50 : most_rows);
+  const int64_t refs = alone ? count : 1 + below(gallery ? 3000 : most_rows);
   const int64_t width = 1 + below(one_of({4, 40, 140})), words = one_of({0, 0, 0, 2});
   const int64_t classes = large ? 300 : one_of<int64_t>({1, 2, 9, count});
   const auto rows = make_rows<T>(count, width, kind), ref_rows = make_rows<T>(refs, width, kind);

@@ -4,6 +4,8 @@
 // frees, up to a limit, for its next call.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -11,6 +13,16 @@
 #include <utility>
 
 namespace fastmine {
+
+// For memory that is about to be filled: large pages take a fraction of the time to fault in.
+inline void prefer_large_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t begin = (uintptr_t(data) + kPage - 1) & -kPage,
+                  end = (uintptr_t(data) + bytes) & -kPage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
 
 class BlockCache {
  public:
@@ -33,7 +45,7 @@ class BlockCache {
       const bool fits = kept_[i].bytes >= bytes && kept_[i].bytes / 2 <= bytes;
       if (fits && (best < 0 || kept_[i].bytes < kept_[best].bytes)) best = i;
     }
-    return best < 0 ? Block{::operator new(bytes, kAlignment), bytes} : remove(best);
+    return best < 0 ? allocate(bytes) : remove(best);
   }
 
   void give(Block block) {
@@ -62,6 +74,12 @@ class BlockCache {
   static constexpr size_t kSmall = 4096 + 320;
   static constexpr int kSlots = 48;
   static constexpr std::align_val_t kAlignment{64};
+
+  static Block allocate(size_t bytes) {
+    void* data = ::operator new(bytes, kAlignment);
+    prefer_large_pages(data, bytes);
+    return {data, bytes};
+  }
 
   static void release(Block block) { ::operator delete(block.data, kAlignment); }
 

@@ -125,6 +125,12 @@ FASTMINE_INLINE void store_first(Element<V>* to, V value, int64_t count) {
   }
 }
 
+// Asks for the element `ahead` places on, which need not exist.
+template <class T>
+FASTMINE_INLINE void prefetch(const T* from, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + ahead * sizeof(T)), 0, 2);
+}
+
 // A full vector of W from as many T, which is W or float.
 template <class W, class T>
 FASTMINE_INLINE Vec<W> load_as(const T* from, int64_t count = kLanes<W>) {

@@ -135,13 +135,15 @@ def distances(batch: Batch) -> Tensor:
 
 
 def distances_gradient(
-    batch: Batch, distances: Tensor, upstream: Tensor
+    batch: Batch, distances: Tensor, upstream: Tensor, ref_grad: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     batch = _at_least_float32(batch)
-    grad = torch.empty_like(batch.rows)
-    ref_grad = None if batch.refs is None else torch.empty_like(batch.refs)
-    if _run("distances_gradient", batch, *map(_address, (distances, upstream, grad, ref_grad))):
-        return grad, ref_grad
+    gradients = (
+        torch.empty_like(batch.rows),
+        torch.empty_like(batch.references) if ref_grad else None,
+    )
+    if _run("distances_gradient", batch, *map(_address, (distances, upstream, *gradients))):
+        return gradients
     wide = _converted(batch, torch.float64)
-    grad, ref_grad = distances_gradient(wide, distances.double(), upstream.double())
-    return grad.float(), _float32(ref_grad)
+    gradients = distances_gradient(wide, distances.double(), upstream.double(), ref_grad)
+    return gradients[0].float(), _float32(gradients[1])

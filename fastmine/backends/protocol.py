@@ -115,7 +115,7 @@ class Backend(Protocol):
     """The primitives. Apart from `distances` and listings, their memory is linear in B + M.
 
     The CPU back end checks values as it reads them, which is far cheaper than a pass beforehand. Its
-    `loss` raises IndexError for a wrong index, and its `nearest` OverflowError for non-finite rows.
+    `loss` raises IndexError for a wrong index, and `nearest` OverflowError for non-finite rows.
     """
 
     def loss(
@@ -164,9 +164,9 @@ class Backend(Protocol):
         """
 
     def distances_gradient(
-        self, batch: Batch, distances: Tensor, upstream: Tensor
+        self, batch: Batch, distances: Tensor, upstream: Tensor, ref_grad: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """The gradients of Σ upstream·distances for rows and refs (working type, contiguous)."""
+        """The gradients of Σ upstream·distances for rows, and for refs if `ref_grad`."""
 
 
 def working_type(rows: Tensor) -> torch.dtype:

@@ -279,10 +279,9 @@ def distances(batch: Batch) -> Tensor:
 
 
 def distances_gradient(
-    batch: Batch, distances: Tensor, upstream: Tensor
+    batch: Batch, distances: Tensor, upstream: Tensor, ref_grad: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     space = _Space(batch)
     for anchor, weights in enumerate(upstream):
         space.add_gradient(space.anchors, anchor, weights.double())
-    ref_grad = None if batch.refs is None else space.refs.input_gradient()
-    return space.anchors.input_gradient(), ref_grad
+    return space.anchors.input_gradient(), space.refs.input_gradient() if ref_grad else None

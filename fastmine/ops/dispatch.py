@@ -48,7 +48,9 @@ def is_traced() -> bool:
 
 def needs_autograd(rows: Tensor, refs: Tensor | None) -> bool:
     """Whether a result must be tied to these tensors. Forward mode is sent there to be refused."""
-    wanted = (rows.requires_grad and torch.is_grad_enabled()) or unpack_dual(rows).tangent is not None
+    wanted = (rows.requires_grad and torch.is_grad_enabled()) or unpack_dual(
+        rows
+    ).tangent is not None
     return wanted or (refs is not None and needs_autograd(refs, None))
 
 

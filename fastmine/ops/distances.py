@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backends.protocol import Batch, working_type
 from .dispatch import choose, is_traced, needs_autograd
-from .first_order import first_order_only
+from .first_order import first_order_only, without_graph
 from .memory import plain
 from .prepare import prepare
 
@@ -15,7 +15,9 @@ from .prepare import prepare
 def distance_matrix(batch: Batch, backend: str | None) -> Tensor:
     """d(i, j) for a checked batch, connected to autograd."""
     rows, refs = batch.rows, batch.refs
-    apply = _operator if is_traced() else _Distances.apply if needs_autograd(rows, refs) else _matrix
+    apply = (
+        _operator if is_traced() else _Distances.apply if needs_autograd(rows, refs) else _matrix
+    )
     return apply(rows, refs, batch.metric, batch.normalize, backend)
 
 
@@ -25,8 +27,8 @@ def _blank_matrix(rows: Tensor, refs: Tensor | None, *_: Any) -> Tensor:
     return rows.new_zeros((rows.shape[0], refs.shape[0]), dtype=dtype)
 
 
-def _blank_gradients(matrix: Tensor, _: Tensor, *arguments: Any) -> list[Tensor]:
-    return [matrix.new_zeros(side.shape) for side in arguments[:2] if side is not None]
+def _blank_gradients(matrix: Tensor, _: Tensor, ref_grad: bool, *arguments: Any) -> list[Tensor]:
+    return [matrix.new_zeros(side.shape) for side in arguments[: 1 + ref_grad]]
 
 
 def _matrix(
@@ -42,6 +44,7 @@ def _matrix(
 def _matrix_gradients(
     matrix: Tensor,
     upstream: Tensor,
+    ref_grad: bool,
     rows: Tensor,
     refs: Tensor | None,
     metric: str,
@@ -49,10 +52,10 @@ def _matrix_gradients(
     backend: str | None,
 ) -> list[Tensor]:
     if matrix.numel() == 0:
-        return _blank_gradients(matrix, upstream, rows, refs)
+        return _blank_gradients(matrix, upstream, ref_grad, rows, refs)
     batch = _batch(rows, refs, metric, normalize)
     gradients = choose(backend, batch, "distances").distances_gradient(
-        batch, plain(matrix), plain(upstream)
+        batch, plain(matrix), plain(upstream), ref_grad
     )
     return [gradient for gradient in gradients if gradient is not None]
 
@@ -68,8 +71,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, upstream: Tensor, run: Any) -> tuple[Tensor | None, ...]:
     matrix, rows, refs = ctx.saved_tensors
-    with torch.no_grad():
-        gradients = run(matrix, upstream, rows, refs, *ctx.options)
+    ref_grad = refs is not None and ctx.needs_input_grad[1]
+    gradients = without_graph(run, matrix, upstream, ref_grad, rows, refs, *ctx.options)
     guarded = first_order_only(gradients, rows, refs, upstream)
     return *guarded, *[None] * (5 - len(guarded))
 

@@ -4,6 +4,7 @@ The kernels' gradients are plain numbers with no graph behind them. Under `creat
 tied to the inputs by a node that raises if anything is differentiated through it.
 """
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,11 @@ class _FirstOrderOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> NoReturn:
         raise RuntimeError("fastmine gives first derivatives only; a second one was asked for")
+
+
+def without_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a kernel in a backward pass, where only `create_graph` leaves recording on."""
+    return (torch.no_grad()(function) if torch.is_grad_enabled() else function)(*arguments)
 
 
 def first_order_only(gradients: list[Any], *sources: Tensor | None) -> list[Tensor | None]:

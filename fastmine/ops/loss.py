@@ -20,7 +20,7 @@ from ..backends.protocol import (
     working_type,
 )
 from .dispatch import checks_values, choose, is_traced, needs_autograd
-from .first_order import first_order_only
+from .first_order import first_order_only, without_graph
 from .guards import guard_indices
 from .memory import plain
 from .prepare import prepare
@@ -125,12 +125,14 @@ def _gradients(ctx: Any, upstream: Tensor, run: Any) -> list[Tensor | None]:
     if ctx.again is None:
         rows, refs, grad, ref_grad = saved
         # Scaled in the working type; autograd then casts to half precision, after any loss scale.
-        gradients = [None if rows is None else grad.mul(upstream), None if refs is None else ref_grad.mul(upstream)]
+        gradients = [
+            None if rows is None else grad.mul(upstream),
+            None if refs is None else ref_grad.mul(upstream),
+        ]
     else:
         objective, geometry = ctx.again
         wants_rows, wants_refs = ctx.needs_input_grad[:2]
-        with torch.no_grad():
-            result = run(Batch(*saved, *geometry), objective, True, wants_refs, upstream)
+        result = without_graph(run, Batch(*saved, *geometry), objective, True, wants_refs, upstream)
         gradients = [result[2] if wants_rows else None, result[3] if wants_refs else None]
     return first_order_only(gradients, saved[0], saved[1], upstream)
 

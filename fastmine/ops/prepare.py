@@ -42,7 +42,11 @@ def _bit_sets(labels: Tensor, name: str) -> Tensor:
     words = -(-classes // 64)
     members = labels.new_zeros(rows, 64 * words, dtype=torch.bool)
     flags = members[:, :classes].copy_(labels)
-    if labels.is_cpu and labels.dtype is not torch.bool and not flags.to(labels.dtype).equal(labels):
+    if (
+        labels.is_cpu
+        and labels.dtype is not torch.bool
+        and not flags.to(labels.dtype).equal(labels)
+    ):
         raise ValueError(f"{name} is 2-d, so it must be multi-hot, but it holds more than 0 and 1")
     # Eight flags are an int64 with one bit in each byte. Shifted apart, eight of those fill a word.
     eights = members.view(torch.int64).view(rows, words, 8)

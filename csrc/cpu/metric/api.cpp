@@ -2,6 +2,7 @@
 #include "api.h"
 
 #include "dense_loss.h"
+#include "gallery_search.h"
 #include "listing.h"
 #include "matrix.h"
 #include "neighbors.h"
@@ -11,7 +12,8 @@ namespace {
 
 void check_range(const int64_t* indices, int64_t count, int64_t lowest, int64_t limit) {
   uint64_t outside = 0;
-  for (int64_t i = 0; i < count; ++i) outside |= (uint64_t(indices[i]) - lowest) >= uint64_t(limit - lowest);
+  for (int64_t i = 0; i < count; ++i)
+    outside |= (uint64_t(indices[i]) - lowest) >= uint64_t(limit - lowest);
   if (outside) throw std::out_of_range("an index is out of range");
 }
 
@@ -40,7 +42,8 @@ void loss(const Batch& batch, const Objective& objective, const LossResult& resu
   if (batch.self_indices) check_range(batch.self_indices, batch.row_count, -1, batch.ref_count);
   const int64_t listed = batch.listed_count;
   if (listed > 0) {
-    const int64_t limits[] = {batch.row_count, batch.ref_count, objective.mining == Mining::kPairs ? 2 : batch.ref_count};
+    const int64_t limits[] = {batch.row_count, batch.ref_count,
+                              objective.mining == Mining::kPairs ? 2 : batch.ref_count};
     for (int i = 0; i < 3; ++i) check_range(batch.listed + i * listed, listed, 0, limits[i]);
   }
   with_points(batch, team, [&]<class T>(const Points<T>& points) {
@@ -89,6 +92,7 @@ void nearest(const Batch& batch, int64_t k, void* distances, int64_t* indices, c
         indices[anchor * k + i] = neighbors[i].row;
       }
     };
+    if (is_gallery(batch, k) && GallerySearch<T>(batch, k).run(team, found)) return;
     if (is_thin(batch)) return require_finite(find_thin_neighbors<T>(batch, k, team, found));
     const Points<T> points(batch, team);
     require_finite(points.finite);
@@ -98,6 +102,7 @@ void nearest(const Batch& batch, int64_t k, void* distances, int64_t* indices, c
 
 void distances(const Batch& batch, void* matrix, const Team& team) {
   with_type(batch, [&]<class T>(T) {
+    prefer_large_pages(matrix, batch.row_count * batch.ref_count * sizeof(T));
     if (is_thin(batch)) {
       ThinMatrix<T>(batch).write(static_cast<T*>(matrix), batch.ref_count, team);
     } else {
@@ -110,7 +115,8 @@ void distances(const Batch& batch, void* matrix, const Team& team) {
 void distances_gradient(const Batch& batch, const void* matrix, const void* upstream, void* grad,
                         void* ref_grad, const Team& team) {
   with_points(batch, team, [&]<class T>(const Points<T>& points) {
-    write_matrix_gradient(DistanceRows<T>(points), static_cast<const T*>(matrix), static_cast<const T*>(upstream),
+    write_matrix_gradient(DistanceRows<T>(points, false), static_cast<const T*>(matrix),
+                          static_cast<const T*>(upstream),
                           {static_cast<T*>(grad), static_cast<T*>(ref_grad), nullptr}, 1);
   });
 }

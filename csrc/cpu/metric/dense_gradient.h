@@ -38,7 +38,9 @@ class WeightBlock {
     std::iota(slots, slots + count, first);
     for (int64_t r = 0; r < count; ++r) {
       for (int64_t panel : {begin_, round_up(std::max<int64_t>(end_, 1), kPanel) - kPanel}) {
-        if (panel < rows_.padded_count) std::fill_n(distances(r) + panel, kPanel, kInfinity<T>);  // it may be covered only in part
+        if (panel < rows_.padded_count)
+          std::fill_n(distances(r) + panel, kPanel,
+                      kInfinity<T>);  // it may be covered only in part
       }
     }
     if (count) rows_.compute(slots, count, distances_, rows_.row_stride, first_used_, end_);
@@ -51,7 +53,8 @@ class WeightBlock {
   T* distances(int64_t r) const { return distances_ + r * rows_.row_stride; }
   T* weights(int64_t r) const { return weights_ + r * rows_.row_stride; }
   void clear_weights() {
-    for (int64_t r = 0; r < count; ++r) std::fill(weights(r) + begin_, weights(r) + round_up(end_, kPanel), T(0));
+    for (int64_t r = 0; r < count; ++r)
+      std::fill(weights(r) + begin_, weights(r) + round_up(end_, kPanel), T(0));
   }
 
   // Once the weights are written: sums the pulls on the block's own rows.
@@ -179,7 +182,8 @@ class WeightBlock {
       });
       each_bit(tile.close[r], [&](int bit) {
         const int64_t j = column + bit;
-        const double d = points.metric == Metric::kEuclidean ? points.close_distance(first + r, j) : 0;
+        const double d =
+            points.metric == Metric::kEuclidean ? points.close_distance(first + r, j) : 0;
         const double slope = distances(r)[j] * distance_slope(d, points.metric);
         body(r, j, [&](T* sums, int64_t slot, int64_t other) {
           points.add_pull(sums, slot, other, slope);
@@ -214,7 +218,8 @@ class WeightBlock {
       }
     };
     for (int64_t i = 0; i < rows_.padded_width; i += kPanel) {
-      with_count<kTileVectors>((rows_.padded_width - i) / kLanes<T>, [&](auto vectors) { strip(vectors, i); });
+      with_count<kTileVectors>((rows_.padded_width - i) / kLanes<T>,
+                               [&](auto vectors) { strip(vectors, i); });
     }
   }
 

@@ -13,10 +13,16 @@ class DenseLoss {
  public:
   DenseLoss(const Batch& batch, const Points<T>& points, const Objective& objective,
             LossOutput<T>& output)
-      : batch_(batch), points_(points), objective_(objective), output_(output), rows_(points), pair_costs_(objective.pairs),
+      : batch_(batch),
+        points_(points),
+        objective_(objective),
+        output_(output),
+        rows_(points),
+        pair_costs_(objective.pairs),
         listed_(batch.listed_count >= 0),
         swaps_(!listed_ && objective.mining == Mining::kBand && objective.triplets.swap),
-        symmetric_(!listed_ && objective.mining == Mining::kPairs && points.alone && !output.weighted()),
+        symmetric_(!listed_ && objective.mining == Mining::kPairs && points.alone &&
+                   !output.weighted()),
         triangular_(symmetric_ && !output.per_anchor() && !points.multi_hot()) {}
 
   void run() {
@@ -24,7 +30,8 @@ class DenseLoss {
     const int64_t count = points_.anchor_count;
     // Where the whole matrix is no larger than a few copies of the rows, it is kept: its symmetry
     // then halves the products, both for the distances and for the gradient.
-    const bool keeps_matrix = points_.alone && !triangular_ && !objective_.triplets.swap && count > kBlockRows && count <= 2 * points_.width;
+    const bool keeps_matrix = points_.alone && !triangular_ && !objective_.triplets.swap &&
+                              count > kBlockRows && count <= 2 * points_.width;
     if (!keeps_matrix) {
       DenseGradient<T> gradient(rows_, output_.gradient, !symmetric_ || triangular_);
       run_blocks(gradient, nullptr, nullptr);
@@ -35,7 +42,8 @@ class DenseLoss {
     DenseGradient<T> no_gradient(rows_, {}, false);
     run_blocks(no_gradient, matrix, weights);
     const double factor = output_.write();
-    if (output_.gradient.rows) write_matrix_gradient(rows_, matrix.data(), weights.data(), output_.gradient, factor);
+    if (output_.gradient.rows)
+      write_matrix_gradient(rows_, matrix.data(), weights.data(), output_.gradient, factor);
   }
 
  private:
@@ -57,9 +65,11 @@ class DenseLoss {
           std::upper_bound(first_task + 0, first_task + blocks, task) - first_task - 1;
       const int64_t first = block * kBlockRows,
                     count = std::min(kBlockRows, points_.anchor_count - first);
-      const auto [begin, end] = !listed_ && !matrix && only_positives() ? positive_span(first) : Span{0, columns};
+      const auto [begin, end] =
+          !listed_ && !matrix && only_positives() ? positive_span(first) : Span{0, columns};
       work.anchors.reset(points_.first_anchor + first, count, triangular_ ? first : begin, end);
-      matrix ? work.anchors.copy_distances(matrix + first * columns) : work.anchors.compute_distances();
+      matrix ? work.anchors.copy_distances(matrix + first * columns)
+             : work.anchors.compute_distances();
       fill_weights(first, task - first_task[block], work);
       for (int64_t r = 0; weights && r < count; ++r) {
         std::copy_n(work.anchors.weights(r), columns, weights + (first + r) * columns);
@@ -114,8 +124,8 @@ class DenseLoss {
         Tally& tally = work.tallies[r];
         if (!only_positives())
           tally = pair_costs_.add_run(false, row.to_negatives, row.length, weights);
-        tally +=
-            pair_costs_.add_run(true, row.to_positives.data(), row.positives, positive_weights.data());
+        tally += pair_costs_.add_run(true, row.to_positives.data(), row.positives,
+                                     positive_weights.data());
         row.scatter_positives(positive_weights, weights);
       });
       apply_anchor_weight(first + r, weights);
@@ -128,7 +138,8 @@ class DenseLoss {
     for (int64_t r = 0; r < work.anchors.count; ++r) {
       auto add_run = [&](bool positive, int64_t begin, int64_t end) {
         if (begin == end) return;
-        work.tallies[r] += pair_costs_.add_run(positive, work.anchors.distances(r) + begin, end - begin, work.anchors.weights(r) + begin);
+        work.tallies[r] += pair_costs_.add_run(positive, work.anchors.distances(r) + begin,
+                                               end - begin, work.anchors.weights(r) + begin);
       };
       const int64_t class_end = points_.anchors[first + r].end;
       add_run(true, first + r + 1, class_end);

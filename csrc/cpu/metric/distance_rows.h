@@ -25,7 +25,8 @@ class DistanceRows {
   // Shares of |zᵢ|² + |zⱼ|² below which a squared distance is cancelled, and close.
   static constexpr T kCancelled = 0.25, kClose = 1.0 / 512;
 
-  explicit DistanceRows(const Points<T>& points)
+  // A gradient needs only the centred rows, and not the panels that `compute` reads.
+  explicit DistanceRows(const Points<T>& points, bool with_panels = true)
       : points(points),
         islands(points, points.metric != Metric::kDot && points.width > kAlwaysDirect),
         first_flag(round_up(points.width, kLanes<T>)),
@@ -34,16 +35,15 @@ class DistanceRows {
         padded_count(round_up(points.ref_count, kPanel)),
         row_stride(spread_over_cache(padded_count)),
         squares(round_up(points.slot_count, kSlotAlignment), T(NAN)),  // no padding is ever close
+        raw_(points.metric != Metric::kDot && points.width <= kAlwaysDirect && !points.normalize),
         centred_(points.slot_count * stride),
-        panels_(padded_count * points.width) {
+        panels_(with_panels * padded_count * points.width) {
     if (sizeof(T) == 4 && points.largest_square > kMostFloatSquare) throw NeedsDouble{};
     auto prepare = [&](int64_t begin, int64_t end, int) {
       for (int64_t slot = begin; slot < end; ++slot) {
         if (points.holds_row(slot)) centre_row(slot);
       }
-      if (begin >= points.ref_count) return;
-      transpose_to_panel<kPanel>(centred(begin), stride, std::min(end, points.ref_count) - begin,
-                                 points.width, panels_ + begin * points.width);
+      if (with_panels && begin < points.ref_count) make_panel(begin);
     };
     points.row_team(points.slot_count).run_ranges(points.slot_count, kPanel, prepare);
   }
@@ -58,7 +58,7 @@ class DistanceRows {
     const T* rows[kBlockRows];
     for (int64_t r = 0; r < round_up(count, kTileRows); ++r) {
       padded_slots[r] = slots[std::min(r, count - 1)];
-      rows[r] = centred(padded_slots[r]);
+      rows[r] = raw_ ? points[padded_slots[r]].x : centred(padded_slots[r]);
     }
     auto strip = [&]<int Vectors>(int64_t column) {
       const int64_t columns = std::min<int64_t>(Vectors * kLanes<T>, points.ref_count - column);
@@ -76,7 +76,8 @@ class DistanceRows {
     // A tile stays within one panel, and is narrower where the range covers only part of it.
     for (int64_t column = begin / kLanes<T> * kLanes<T>; column < end;) {
       const int64_t stop = std::min(end, round_up(column + 1, kPanel));
-      with_count<kTileVectors>(ceil_div(stop - column, kLanes<T>), [&](auto vectors) { strip.template operator()<vectors>(column); });
+      with_count<kTileVectors>(ceil_div(stop - column, kLanes<T>),
+                               [&](auto vectors) { strip.template operator()<vectors>(column); });
       column = stop;
     }
   }
@@ -94,7 +95,8 @@ class DistanceRows {
   using V = Vec<T>;
   template <int Vectors>
   using Tile = V[kTileRows][Vectors];
-  // In so few dimensions, most tiles hold a cancelled pair.
+  // In so few dimensions, most tiles hold a cancelled pair, so all take form 2. Unless they must be
+  // normalised it takes the caller's own rows, whose differences are good at any distance.
   static constexpr int64_t kAlwaysDirect = 16;
 
   // Rows that are a multiple of 1 KB apart would share a few cache sets.
@@ -126,14 +128,24 @@ class DistanceRows {
     squares[slot] = square;
   }
 
+  void make_panel(int64_t first) {
+    const int64_t count = std::min<int64_t>(kPanel, points.ref_count - first), width = points.width;
+    T* panel = panels_ + first * width;
+    if (!raw_) return transpose_to_panel<kPanel>(centred(first), stride, count, width, panel);
+    for (int64_t r = 0; r < kPanel; ++r) {
+      for (int64_t i = 0; i < width; ++i)
+        panel[i * kPanel + r] = r < count ? points[first + r].x[i] : NAN;
+    }
+  }
+
   template <int Vectors, class Step>
   __attribute__((noinline)) void sum_tile(const T* const* rows, int64_t column, Tile<Vectors>& tile,
                                           Step step) const {
     const T* panel = panels_ + column / kPanel * kPanel * points.width + column % kPanel;
     for (int64_t begin = 0; begin < points.width; begin += kChain) {
       Tile<Vectors> sums;
-      accumulate_tile(sums, rows, 1, panel, kPanel, begin,
-                      std::min(points.width, begin + kChain), step);
+      accumulate_tile(sums, rows, 1, panel, kPanel, begin, std::min(points.width, begin + kChain),
+                      step);
       FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
         FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) {
           tile[r][v] = begin ? tile[r][v] + sums[r][v] : sums[r][v];
@@ -158,18 +170,34 @@ class DistanceRows {
     }
 
     const bool always_direct = points.width <= kAlwaysDirect;
-    uint32_t cancelled = always_direct;
+    auto add_difference = [](V sum, V a, V b) { return fma(a - b, a - b, sum); };
+    uint32_t cancelled = 0;
     uint64_t close[kTileRows] = {};
-    if (!always_direct) sum_tile(rows, column, tile, MultiplyAdd{});
+    always_direct ? sum_tile(rows, column, tile, add_difference)
+                  : sum_tile(rows, column, tile, MultiplyAdd{});
     // A row's distance to itself is known, and must not make the tile count as cancelled.
     auto set_diagonal = [&](auto value) {
       for (int r = 0; r < height; ++r) {
         const uint64_t at = slots[r] - column;
-        if (at < Vectors * kLanes<T>) tile[r][at / kLanes<T>][at % kLanes<T>] = value(squares[slots[r]]);
+        if (at < Vectors * kLanes<T>)
+          tile[r][at / kLanes<T>][at % kLanes<T>] = value(squares[slots[r]]);
       }
     };
-    set_diagonal([](T) { return -kInfinity<T>; });
-    if (islands.any()) {
+    set_diagonal([&](T) { return always_direct ? kInfinity<T> : -kInfinity<T>; });
+    auto find_close = [&](T share, T least) {
+      V margin = splat(kInfinity<T>);
+      each_entry([&](int r, int v, V both) {
+        margin = vmin(fma(both, splat(-share), tile[r][v]), margin);
+      });
+      if (!bits(margin < least)) return;
+      each_entry([&](int r, int v, V both) {
+        close[r] |= uint64_t{bits(fma(both, splat(-share), tile[r][v]) < least)} << (v * kLanes<T>);
+      });
+    };
+    if (always_direct) {
+      // A raw difference fails only if its square underflows.
+      raw_ ? find_close(0, sizeof(T) == 4 ? least_float_square(false) : 0) : find_close(kClose, 0);
+    } else if (islands.any()) {
       each_entry([&](int r, int v, V) {
         const auto [both, between, same_island] = islands.terms(slots[r], column + v * kLanes<T>);
         const V square = fma(tile[r][v], splat(T(-2)), both - between);
@@ -179,7 +207,7 @@ class DistanceRows {
         close[r] |= uint64_t{lost & ~same} << (v * kLanes<T>);
         tile[r][v] = square;
       });
-    } else if (!always_direct) {
+    } else {
       V margin = splat(kInfinity<T>);
       each_entry([&](int r, int v, V both) {
         tile[r][v] = fma(tile[r][v], splat(T(-2)), both);
@@ -189,13 +217,13 @@ class DistanceRows {
     }
     if (cancelled) {
       Tile<Vectors> direct;
-      sum_tile(rows, column, direct, [](V sum, V a, V b) { return fma(a - b, a - b, sum); });
+      sum_tile(rows, column, direct, add_difference);
       each_entry([&](int r, int v, V both) {
-        Mask<T> replace = always_direct ? ~Mask<T>{} : tile[r][v] < both * kCancelled;
+        Mask<T> replace = tile[r][v] < both * kCancelled;
         if (islands.any()) replace &= islands.terms(slots[r], column + v * kLanes<T>).same_island;
         tile[r][v] = replace ? direct[r][v] : tile[r][v];
-        close[r] |= uint64_t{bits(tile[r][v] < both * kClose)} << (v * kLanes<T>);
       });
+      find_close(kClose, 0);
     }
     if (points.metric == Metric::kEuclidean) {
       each_entry([&](int r, int v, V) { tile[r][v] = vsqrt(tile[r][v]); });
@@ -208,6 +236,7 @@ class DistanceRows {
     }
   }
 
+  const bool raw_;
   Buffer<T> centred_;
   Buffer<T> panels_;
 };

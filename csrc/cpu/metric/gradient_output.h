@@ -37,7 +37,8 @@ struct GradientOutput {
 
   // Returns false if the result cancelled, or its square left float's range.
   template <class W, class Sum>
-  FASTMINE_INLINE bool write_in(const Points<T>& points, int64_t slot, const Sum* sums, double factor) const {
+  FASTMINE_INLINE bool write_in(const Points<T>& points, int64_t slot, const Sum* sums,
+                                double factor) const {
     T* out = row_of(points, slot);
     const Point<T> point = points[slot];
     const W scale = point.scale * factor;
@@ -46,13 +47,15 @@ struct GradientOutput {
           return std::pair(point.template at<W>(i, n), load_as<W>(sums + i));
         });
     const double square = sum_squares<W>(points.width, [&](int64_t i, int64_t n) {
-      const Vec<W> gradient = through_normalization(load_as<W>(sums + i), point.template at<W>(i, n), along, scale);
+      const Vec<W> gradient =
+          through_normalization(load_as<W>(sums + i), point.template at<W>(i, n), along, scale);
       store_first(out + i, narrow<T>(gradient), n);
       return gradient;
     });
     set_norm(points, slot, std::sqrt(square));
     const double removed = double(along) * scale;
-    return square > std::max<double>(least_float_square(false), removed * removed / 256) && square < kMostFloatSquare;
+    return square > std::max<double>(least_float_square(false), removed * removed / 256) &&
+           square < kMostFloatSquare;
   }
 };
 

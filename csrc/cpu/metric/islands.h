@@ -86,7 +86,8 @@ class Islands {
       sample.pop_back();
       auto is_near = [&](int32_t slot) {
         const Point<T> a = origin(count() - 1), b = points_[slot];
-        return (points_.in_floats ? squared_distance<T>(a, b, points_.width) : squared_distance<double>(a, b, points_.width)) < reach;
+        return (points_.in_floats ? squared_distance<T>(a, b, points_.width)
+                                  : squared_distance<double>(a, b, points_.width)) < reach;
       };
       if (std::erase_if(sample, is_near) < 2) origins_.pop_back();
     }

@@ -36,6 +36,7 @@ void list_rule(const Points<T>& points, Mining mining, const TripletRule& rule,
   std::partial_sum(starts + 0, starts + count + 1, starts + 0);
   const int64_t total = starts[count];
   int64_t* out = allocate(total);
+  prefer_large_pages(out, 3 * total * sizeof(int64_t));
 
   auto make_writer = [&](const AnchorRow<T>& row) {
     return [&, triplets = TripletRows<T>(row, rule),

@@ -12,11 +12,13 @@ void write_matrix(const DistanceRows<T>& rows, T* matrix) {
   // A symmetric matrix is computed from its diagonal rightwards, and mirrored.
   constexpr int64_t kPanel = DistanceRows<T>::kPanel, kStretch = 4 * kBlockRows;
   static_assert(kStretch % kPanel == 0 && kBlockRows % kLanes<T> == 0);
-  const int64_t across = ceil_div(columns, kStretch), down = ceil_div(points.anchor_count, kBlockRows);
+  const int64_t across = ceil_div(columns, kStretch),
+                down = ceil_div(points.anchor_count, kBlockRows);
   auto write_block = [&](int64_t task, int) {
     const int64_t first = task / across * kBlockRows, start = task % across * kStretch;
     const int64_t count = std::min(kBlockRows, points.anchor_count - first);
-    const int64_t begin = points.alone ? std::max(start, first) : start, end = std::min(columns, start + kStretch);
+    const int64_t begin = points.alone ? std::max(start, first) : start,
+                  end = std::min(columns, start + kStretch);
     if (begin >= end) return;
     int32_t slots[kBlockRows];
     std::iota(slots, slots + count, points.first_anchor + first);
@@ -55,6 +57,9 @@ void write_matrix_gradient(const DistanceRows<T>& rows, const T* matrix, const T
                           store(weights, load(weights) + mirror);
                         });
       });
+    }
+    for (int64_t r = 0; points.alone && points.metric != Metric::kDot && r < count; ++r) {
+      block.weights(r)[first + r] = 0;  // no row pulls on itself
     }
   };
   gradient.run(ceil_div(points.anchor_count, kBlockRows), 1, fill, [](const auto&) {});

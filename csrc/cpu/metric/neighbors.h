@@ -28,11 +28,10 @@ class RowNeighbors {
 
   const Neighbor* find(const T* d) {
     // The k-th smallest of some groups' minima is a bar that at least k entries do not pass.
-    std::copy_n(d, groups_, values_.data());
-    for (int64_t start = groups_; start < length_; start += groups_) {
-      for (int64_t g = 0; g < std::min(groups_, length_ - start); g += kLanes<T>) {
-        store(values_ + g, vmin(load(values_ + g), load(d + start + g)));
-      }
+    for (int64_t g = 0; g < groups_; g += kLanes<T>) {
+      Vec<T> least = load(d + g);
+      for (int64_t j = g + groups_; j < length_; j += groups_) least = vmin(least, load(d + j));
+      store(values_ + g, least);
     }
     sort(groups_);
     const T bar = values_[order_[k_ - 1]];
@@ -91,7 +90,9 @@ void find_neighbors(const Points<T>& points, int64_t k, Found found) {
     if (rest.empty()) return;
   }
   auto make_visitor = [&](const AnchorRow<T>& row) {
-    return [&, nearest = RowNeighbors<T>(row.length, k)]() mutable { found(row.anchor, nearest.find(row.to_negatives)); };
+    return [&, nearest = RowNeighbors<T>(row.length, k)]() mutable {
+      found(row.anchor, nearest.find(row.to_negatives));
+    };
   };
   visit_rows(DistanceRows<T>(points), rest.data(), rest.size(), make_visitor, filtered ? 0.95 : 0,
              1);
@@ -113,7 +114,8 @@ bool find_thin_neighbors(const Batch& batch, int64_t k, const Team& team, Found 
       found(a, nearest.find(d));
     }
   };
-  team.sized_for(4.0 * count * (length + 64 * k)).run_ranges(count, ceil_div(8192, length), select, 0.9, 1);
+  team.sized_for(4.0 * count * (length + 64 * k))
+      .run_ranges(count, ceil_div(8192, length), select, 0.9, 1);
   return true;
 }
 

@@ -104,7 +104,9 @@ class HardestSearch {
     if (second.key > most) return first.slot;
     if (scan_.winner(anchor, side, 2).key <= most) return kUnsettled;
     const double sign = side == PodiumScan::kPositives ? -1 : 1;
-    return std::min(measured(points_, anchor, first.slot, sign), measured(points_, anchor, second.slot, sign)).slot;
+    return std::min(measured(points_, anchor, first.slot, sign),
+                    measured(points_, anchor, second.slot, sign))
+        .slot;
   }
 
   int32_t search_class(int64_t anchor) const {

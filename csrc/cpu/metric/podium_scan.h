@@ -153,7 +153,8 @@ class PodiumScan {
     mixed_begin = std::min(mixed_begin, mixed_end);
     const int64_t first_mixed = mixed_begin * kTileRows / kInts * kInts;
     auto clear_rows = [&](Side side, int64_t begin, int64_t end_tile) {
-      std::fill(space.rows[side] + begin, space.rows[side] + round_up(end_tile * kTileRows, kInts), nobody<2>());
+      std::fill(space.rows[side] + begin, space.rows[side] + round_up(end_tile * kTileRows, kInts),
+                nobody<2>());
     };
     clear_rows(kNegatives, 0, tiles);
     clear_rows(kPositives, first_mixed, mixed_end);
@@ -198,8 +199,8 @@ class PodiumScan {
     {
       const std::lock_guard lock(locks_[first_anchor / block_]);
       merge_rows(kNegatives, space, 0, height, first_anchor, first_slot);
-      merge_rows(kPositives, space, first_mixed,
-                 std::min(height, mixed_end * kTileRows), first_anchor, first_slot);
+      merge_rows(kPositives, space, first_mixed, std::min(height, mixed_end * kTileRows),
+                 first_anchor, first_slot);
     }
     if (!relations_.alone) return;
     const std::lock_guard lock(locks_[first_slot / block_]);
@@ -229,7 +230,8 @@ class PodiumScan {
 
   template <bool Symmetric, class Filter>
   static FASTMINE_INLINE void offer_tile(const FilterTile& products, const int32_t* row_terms,
-                                         const Ints* column_terms, RowPodium* rows, Podium<>* columns, Filter admit) {
+                                         const Ints* column_terms, RowPodium* rows,
+                                         Podium<>* columns, Filter admit) {
     Podium<> column[kFilterVectors];
     FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) column[v] = columns[v];
     for (int r = 0; r < kTileRows; ++r) {
@@ -246,13 +248,16 @@ class PodiumScan {
   }
 
   // Adds one block's podiums for the vector of anchors that starts at `first`.
-  FASTMINE_INLINE void merge(Side side, const Podium<>& podium, int64_t first, int64_t first_partner) {
+  FASTMINE_INLINE void merge(Side side, const Podium<>& podium, int64_t first,
+                             int64_t first_partner) {
     Winners winners = winners_[first / kInts * 2 + side];
     FASTMINE_UNROLL for (int from = 0; from < kPlaces; ++from) {
       Ints key = podium.place[from];
       // A key's low bits are those of anchor + slot, so within a block either one gives the other.
       const Ints code = (side == kPositives ? ~key : key) & kPlaceMask;
-      Ints slot = ((code - iota<int32_t>() - int32_t((first + first_partner) & kPlaceMask)) & kPlaceMask) + int32_t(first_partner);
+      Ints slot =
+          ((code - iota<int32_t>() - int32_t((first + first_partner) & kPlaceMask)) & kPlaceMask) +
+          int32_t(first_partner);
       FASTMINE_UNROLL for (int i = from; i < kPlaces; ++i) {
         const Ints held = winners.keys.place[i], held_slot = winners.slots[i], wins = key < held;
         winners.keys.place[i] = vmin(key, held), winners.slots[i] = wins ? slot : held_slot;

@@ -1,8 +1,8 @@
 // One of the caller's rows as a point u = s·x, where s normalises the row or is 1.
 //
-// Arithmetic on points is by direct differences, in a type W. Doubles are the truth that every other
-// path is checked against and falls back on. Floats are several times faster, and as good as long
-// as two points are not close and no square leaves float's range.
+// Arithmetic on points is by direct differences, in a type W. Doubles are the truth that every
+// other path is checked against and falls back on. Floats are several times faster, and as good as
+// long as two points are not close and no square leaves float's range.
 #pragma once
 
 #include <algorithm>
@@ -19,10 +19,10 @@ constexpr int64_t kChain = 64;
 
 // Σ a·b over a row, where terms(start, count) gives a vector of each.
 template <class W = double, class Terms>
-FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
-  auto sum_part = [&](int64_t first, int64_t length) FASTMINE_INLINE_LAMBDA {
+__attribute__((flatten)) FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
+  auto sum_part = [&](int64_t first, int64_t length) {
     Vec<W> sum{}, other{};  // two chains, to hide the latency of an addition
-    each_vector<kLanes<W>>(length, [&](int64_t start, int64_t count) FASTMINE_INLINE_LAMBDA {
+    each_vector<kLanes<W>>(length, [&](int64_t start, int64_t count) {
       const auto [a, b] = terms(first + start, count);
       sum = std::exchange(other, fma(a, b, sum));
     });
@@ -39,7 +39,7 @@ FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
 
 template <class W = double, class Term>
 FASTMINE_INLINE double sum_squares(int64_t width, Term term) {
-  return sum_products<W>(width, [&](int64_t start, int64_t count) FASTMINE_INLINE_LAMBDA {
+  return sum_products<W>(width, [&](int64_t start, int64_t count) {
     const Vec<W> value = term(start, count);
     return std::pair(value, value);
   });
@@ -67,9 +67,8 @@ struct Point {
 
 template <class W, class T>
 FASTMINE_INLINE double squared_distance(Point<T> a, Point<T> b, int64_t width) {
-  return sum_squares<W>(width, [&](int64_t i, int64_t n) {
-    return a.template at<W>(i, n) - b.template at<W>(i, n);
-  });
+  return sum_squares<W>(
+      width, [&](int64_t i, int64_t n) { return a.template at<W>(i, n) - b.template at<W>(i, n); });
 }
 
 // The squared distances that floats get right to 4e-6. A difference of raw rows is rounded once,

@@ -41,7 +41,8 @@ class Points : public Relations {
   template <class W = double>
   FASTMINE_INLINE Vec<W> centred(Point<T> point, int64_t start, int64_t count) const {
     if constexpr (sizeof(W) == 8) return point.at(start, count) - load(centre_ + start);
-    if constexpr (sizeof(W) == 4) return point.template at<W>(start, count) - load(rounded_centre_ + start);
+    if constexpr (sizeof(W) == 4)
+      return point.template at<W>(start, count) - load(rounded_centre_ + start);
   }
 
   // The same in T, but accurate relative to itself: the scale goes in as two parts, and no product
@@ -56,7 +57,8 @@ class Points : public Relations {
   FASTMINE_INLINE Separation separation(int64_t slot, int64_t other) const {
     if (in_floats && metric != Metric::kDot) {
       const double square = squared_distance<T>(points_[slot], points_[other], width);
-      if (square > least_float_square(normalize)) return {distance_from_squared(square, metric), false};
+      if (square > least_float_square(normalize))
+        return {distance_from_squared(square, metric), false};
     }
     return {close_distance(slot, other), true};
   }
@@ -180,7 +182,8 @@ class Points : public Relations {
     }
     const double mean_square = sum_squares(padded, [&](int64_t i, int64_t) {
       Vec<double> sum{};
-      for (int64_t task = 0; task < tasks; ++task) sum += load_as<double>(anchor_sums + task * padded + i);
+      for (int64_t task = 0; task < tasks; ++task)
+        sum += load_as<double>(anchor_sums + task * padded + i);
       return sum / double(anchor_count);
     });
     const double mean = squares / anchor_count, variance = mean - mean_square;

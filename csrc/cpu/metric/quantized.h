@@ -90,15 +90,17 @@ class Quantized {
       double residual = 0;
       for (int64_t r = 0; r < count; ++r) {
         int32_t* row = rows + r * stride_;
-        residual = std::max(residual, points.in_floats ? round_row<T>(points, begin + r, scale, row) : round_row<double>(points, begin + r, scale, row));
+        residual =
+            std::max(residual, points.in_floats ? round_row<T>(points, begin + r, scale, row)
+                                                : round_row<double>(points, begin + r, scale, row));
       }
       residuals[panel] = residual;
       if (begin < points.ref_count) {
         transpose_to_panel<kFilterPanel>(rows, stride_, count, pairs_, panels_ + begin * pairs_);
       }
     });
-    // Floats move a unit row by 1.2e-7 before it is rounded. The constant covers their other errors,
-    // here and in the distances that decide between candidates.
+    // Floats move a unit row by 1.2e-7 before it is rounded. The constant covers their other
+    // errors, here and in the distances that decide between candidates.
     const double moved = std::sqrt(*std::max_element(residuals + 0, residuals + panel_count)) +
                          (points.in_floats ? 0.1 + points.normalize * 1.2e-7 * scale : 1e-3);
     slack_ = 4 * moved;  // two rows to a distance, and two distances to a comparison
@@ -133,7 +135,8 @@ class Quantized {
  private:
   // Returns the squared length of what rounding took away.
   template <class W, class T>
-  FASTMINE_INLINE double round_row(const Points<T>& points, int64_t slot, double scale, int32_t* to) {
+  FASTMINE_INLINE double round_row(const Points<T>& points, int64_t slot, double scale,
+                                   int32_t* to) {
     // Adding this rounds to an integer.
     constexpr W kRounder = 1.5 / std::numeric_limits<W>::epsilon();
     const Point<T> point = points[slot];

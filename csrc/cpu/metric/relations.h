@@ -122,7 +122,8 @@ struct Relations {
   void transpose_ref_words() {
     ref_words_ = Buffer<int64_t>(words_ * padded_refs(), 0);
     for (int64_t slot = 0; slot < ref_count; ++slot) {
-      for (int64_t w = 0; w < words_; ++w) ref_words_[w * padded_refs() + slot] = ref_labels_[slot * words_ + w];
+      for (int64_t w = 0; w < words_; ++w)
+        ref_words_[w * padded_refs() + slot] = ref_labels_[slot * words_ + w];
     }
   }
 
@@ -139,7 +140,8 @@ struct Relations {
         shared[first / 64] |= found;
       }
     }
-    if (const int32_t own = anchors[anchor].own; own >= 0) shared[own / 64] &= ~(uint64_t{1} << own % 64);
+    if (const int32_t own = anchors[anchor].own; own >= 0)
+      shared[own / 64] &= ~(uint64_t{1} << own % 64);
     int64_t count = 0;
     for (int64_t first = 0; first < ref_count; first += 64) {
       each_bit(shared[first / 64], [&](int bit) { slots[count++] = first + bit; });

@@ -3,19 +3,10 @@
 
 #include <vector>
 
+#include "neighbor.h"
 #include "quantized.h"
 
 namespace fastmine {
-
-struct Neighbor {
-  double distance;
-  int32_t row;  // the caller's, which breaks ties
-  int32_t slot;
-
-  bool operator<(const Neighbor& other) const {
-    return distance < other.distance || (distance == other.distance && row < other.row);
-  }
-};
 
 // A sign of −1 makes the farthest reference the least.
 template <class T>

@@ -20,21 +20,23 @@ inline Item listed_item(const Batch& batch, int64_t i) {
 
 // Counts a triplet, and writes its two edges.
 template <class T>
-FASTMINE_INLINE void add_exact_triplet(const Points<T>& points, const TripletRule& rule, Item item, double weight,
-                       Tally& tally, Edge* edges) {
+FASTMINE_INLINE void add_exact_triplet(const Points<T>& points, const TripletRule& rule, Item item,
+                                       double weight, Tally& tally, Edge* edges) {
   const int32_t a = points.first_anchor + item.anchor, p = item.first, n = item.last;
   const Separation positive = points.separation(a, p), negative = points.separation(a, n);
   const Separation other = rule.swap ? points.separation(p, n) : negative;
   const bool swapped = other.distance < negative.distance;
   const Separation rival = swapped ? other : negative;
-  const double slope = weight * tally.add_triplet(rule, positive.distance, negative.distance, rival.distance);
+  const double slope =
+      weight * tally.add_triplet(rule, positive.distance, negative.distance, rival.distance);
   edges[0] = {a, p, slope * distance_slope(positive.distance, points.metric), positive.close};
-  edges[1] = {swapped ? p : a, n, -slope * distance_slope(rival.distance, points.metric), rival.close};
+  edges[1] = {swapped ? p : a, n, -slope * distance_slope(rival.distance, points.metric),
+              rival.close};
 }
 
 template <class T>
-FASTMINE_INLINE void add_exact_pair(const Points<T>& points, const PairCosts<double>& costs, Item item, double weight,
-                    Tally& tally, Edge* edge) {
+FASTMINE_INLINE void add_exact_pair(const Points<T>& points, const PairCosts<double>& costs,
+                                    Item item, double weight, Tally& tally, Edge* edge) {
   const int32_t a = points.first_anchor + item.anchor, other = item.first;
   const auto [distance, close] = points.separation(a, other);
   const double slope = weight * costs.add_one(item.last, distance, tally);

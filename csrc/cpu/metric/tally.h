@@ -22,7 +22,8 @@ struct Tally {
     distances[0] += to_positives, distances[1] += to_negatives;
   }
 
-  FASTMINE_INLINE void add_pairs(bool positive, double count, double costly, double their_cost, double their_distances) {
+  FASTMINE_INLINE void add_pairs(bool positive, double count, double costly, double their_cost,
+                                 double their_distances) {
     cost += their_cost, mined += count, active += costly;
     counts[!positive] += count, distances[!positive] += their_distances;
   }

@@ -14,7 +14,7 @@ namespace fastmine {
 inline bool is_thin(const Batch& batch) {
   const double rows = batch.row_count, refs = batch.ref_count;
   const double prepared = batch.refs ? rows + refs : 2 * rows;
-  return batch.metric != Metric::kDot && rows * refs <= 16 * prepared;
+  return batch.metric != Metric::kDot && rows * refs <= (batch.width <= 8 ? 48 : 16) * prepared;
 }
 
 template <class T>
@@ -59,12 +59,22 @@ class ThinMatrix {
     Point<T> group[kLanes<T>];
     uint32_t unfit = 0;
     for (int r = 0; r < kLanes<T>; ++r) {
-      group[r] = r < count ? point(many_, first + r) : group[0];
-      unfit |= uint32_t{!group[r].scale_fits_float()} << r;
+      group[r] = point(many_, first + std::min<int64_t>(r, count - 1));
+      if (batch_.normalize) unfit |= uint32_t{!group[r].scale_fits_float()} << r;
+    }
+    // Rows narrower than a vector are turned on their side, so that every lane has work.
+    const bool narrow = batch_.width < kLanes<T>;
+    V columns[kLanes<T>];
+    if (narrow) {
+      V scales = splat(T(1));
+      for (int r = 0; batch_.normalize && r < kLanes<T>; ++r) scales[r] = group[r].scale;
+      transpose_block(group[0].x, batch_.width, count, batch_.width,
+                      [&](int k, V column) { columns[k] = column * scales; });
     }
     for (int64_t i = 0; i < few_count_; ++i) {
-      const V squares =
-          batch_.normalize ? squares_to<true>(few_[i], group) : squares_to<false>(few_[i], group);
+      const V squares = narrow             ? squares_to_columns(few_[i], columns)
+                        : batch_.normalize ? squares_to<true>(few_[i], group)
+                                           : squares_to<false>(few_[i], group);
       V d = batch_.metric == Metric::kEuclidean ? vsqrt(squares) : squares;
       uint32_t good = bits(squares < (sizeof(T) == 4 ? kMostFloatSquare : kInfinity<T> / 4));
       if (sizeof(T) == 4) {
@@ -75,6 +85,15 @@ class ThinMatrix {
       if (few_anchors_) store_first(out + i * stride + first, d, count);
       for (int r = 0; !few_anchors_ && r < count; ++r) out[(first + r) * stride + i] = d[r];
     }
+  }
+
+  V squares_to_columns(Point<T> own, const V* columns) const {
+    V total{};
+    for (int64_t k = 0; k < batch_.width; ++k) {
+      const V difference = own.x[k] * T(own.scale) - columns[k];
+      total = fma(difference, difference, total);
+    }
+    return total;
   }
 
   template <bool Scaled>
@@ -92,6 +111,7 @@ class ThinMatrix {
           const V mine = at(own, first + i, n);
           FASTMINE_UNROLL for (int r = 0; r < kTogether; ++r) {
             const V difference = mine - at(group[top + r], first + i, n);
+            prefetch(group[top + r].x + first + i, kLanes<T> * batch_.width);
             some[r] = fma(difference, difference, some[r]);
           }
         });

@@ -101,7 +101,8 @@ class TripletRows {
   }
 
   // Visits the band's triplets with the row's positive number p, and adds `weight` times its own to
-  // the weights. With `Swap`, `rivals` is that positive's own row of distances, and has weights too.
+  // the weights. With `Swap`, `rivals` is that positive's own row of distances, and has weights
+  // too.
   template <bool Soft, bool Swap>
   Tally visit_band(int64_t p, T weight, T* weights, const T* rivals, T* rival_weights) const {
     using V = Vec<T>;

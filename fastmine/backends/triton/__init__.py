@@ -76,12 +76,12 @@ def distances(batch: Batch) -> Tensor:
 
 
 def distances_gradient(
-    batch: Batch, distances: Tensor, upstream: Tensor
+    batch: Batch, distances: Tensor, upstream: Tensor, ref_grad: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     with on_device(batch.rows):
         space = Space(batch)
-        ledger = Ledger(space, grad=True, ref_grad=batch.refs is not None)
+        ledger = Ledger(space, grad=True, ref_grad=ref_grad)
         add_pulls(space, space.anchors, distances, upstream, ledger.pulls, ledger.ref_pulls)
-        grad, ref_grad, _ = ledger.gradients()
-        assert grad is not None
-        return grad, ref_grad
+        for_rows, for_refs, _ = ledger.gradients()
+        assert for_rows is not None
+        return for_rows, for_refs
