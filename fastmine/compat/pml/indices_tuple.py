@@ -51,7 +51,7 @@ def with_pairs(batch: Batch, anchors: Tensor, others: Tensor, positive: bool) ->
 def matrix_is_quicker(batch: Batch, pairs: int) -> bool:
     """Whether to score this many pairs on the distance matrix, rather than one by one."""
     (count, width), refs = batch.rows.shape, batch.refs
-    # The matrix's backward pass makes the references' gradient even where nobody wants it.
+    # The matrix needs a copy of constant references, which a few wide rows do not repay.
     if refs is not None and not refs.requires_grad and width > 4 * count:
         return False
     return 4 * pairs > count * batch.references.shape[0]
