@@ -1,183 +1,216 @@
-"""Times the importance functions against what they replace.
+"""Times the importance functions beside their fastest peers, and rewrites the tables in the docs.
 
-    python -m bench.importance.speed [norms] [scores] [classifier] [keep]
+    python -m bench.importance.speed [scores] [classifier] [norms] [cached] [sampler]
 
-The calls of a row take turns, so that a change in the machine's speed reaches them all alike.
-Figures are medians.
+A peer counts only if it runs and gives fastmine's result. Figures are medians.
 """
 
 import argparse
-import copy
 import functools
-import statistics
-import time
 import warnings
+from pathlib import Path
 
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 import fastmine
+from bench.importance import peers
+from bench.importance.networks import CNN, Encoder, Recurrent, Transformer, mlp, resnet
+from bench.importance.timing import keep_freed_memory, milliseconds
 from bench.memory import peak_megabytes
-from bench.peers import RULES, compiled
-from fastmine.models import SiameseMLP, SmallCNN
+from bench.peers import by_hand, compiled
+from bench.report import figure, rewrite, rows
+
+PAGE = Path(__file__).parents[2] / "docs" / "importance.md"
+HEADER = ["Case", "fastmine, ms", "Fastest peer", "Its ms", "Speed-up"]
+HALF, BFLOAT, DOUBLE = {"dtype": torch.float16}, {"dtype": torch.bfloat16}, {"dtype": torch.float64}
+ONE = {"threads": 1}
 
 
-def milliseconds(calls, seconds):
-    """Each call gets about `seconds`, in five turns."""
-    times = {name: [] for name in calls}
-    for _ in range(5):
-        for name, call in calls.items():
-            started = time.perf_counter()
-            call()  # warms the caches, and is kept only if it used up the turn
-            marks = [time.perf_counter()]
-            while marks[-1] - started < seconds / 5:
-                call()
-                marks.append(time.perf_counter())
-            times[name] += torch.tensor(marks, dtype=torch.float64).diff().tolist()
-            times[name] += [] if marks[1:] else [marks[0] - started]
-    return {name: 1e3 * statistics.median(values) for name, values in times.items()}
+def cases(*listed):
+    """Yields the title and the type of each case, and its fields, with its threads set."""
+    for title, *fields in listed:
+        options = fields.pop() if isinstance(fields[-1], dict) else {}
+        dtype, before = options.get("dtype", torch.float32), torch.get_num_threads()
+        title += "" if dtype is torch.float32 else f", {str(dtype).removeprefix('torch.')}"
+        torch.manual_seed(0)
+        torch.set_num_threads(options.get("threads", before))
+        yield title + ", one thread" * ("threads" in options), dtype, *fields
+        torch.set_num_threads(before)
 
 
-def show(title, figures, note=""):
-    cells = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
-    print(f"{title}: {cells}. {note}", flush=True)
+def race(title, calls, seconds, tolerance=None):
+    """A row of a table, all the times, and the fastest peer's name. The first call is ours."""
+    (_, ours), *others = calls.items()
+    expected, right = ours(), {"fastmine": ours}
+    for name, call in others:
+        try:
+            error = float((call() - expected).norm() / expected.norm()) if tolerance else 0
+        except RuntimeError as failure:
+            print(f"{title}: {name} fails: {str(failure)[:80]}")
+            continue
+        if error <= (tolerance or 0):
+            right[name] = call
+        else:
+            print(f"{title}: {name} is off by {error:.0%}")
+    times = milliseconds(right, seconds)
+    peer = min(list(right)[1:], key=times.get)
+    print(
+        f"{title}: " + ", ".join(f"{name} {figure(ms)}" for name, ms in times.items()), flush=True
+    )
+    gain = f"{times[peer] / times['fastmine']:.1f}x"
+    return [title, figure(times["fastmine"]), peer, figure(times[peer]), gain], times, peer
 
 
-def norm_calls(model, x, with_vmap):
-    from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
-
-    def loss(output):
-        return (output - 1).square().sum()
-
-    def step(network):
-        network.zero_grad(set_to_none=True)
-        loss(network(x)).backward()
-
-    def lengths(grads):
-        return torch.stack([grad.flatten(1).norm(dim=1) for grad in grads]).norm(dim=0)
-
-    ghost = GradSampleModuleFastGradientClipping(copy.deepcopy(model), loss_reduction="sum")
-    hooked = GradSampleModule(copy.deepcopy(model), loss_reduction="sum")
-    plain = copy.deepcopy(model)
-    weights = {name: weight.detach() for name, weight in model.named_parameters()}
-    one = torch.func.grad(lambda w, row: loss(torch.func.functional_call(model, w, row[None])))
-
-    def opacus_ghost():
-        step(ghost)
-        return ghost.get_norm_sample()
-
-    def opacus_hooks():
-        step(hooked)
-        return lengths(weight.grad_sample for weight in hooked.parameters())
-
-    calls = {"fastmine": lambda: fastmine.per_sample_grad_norms(model, x, loss)}
-    calls |= {"Opacus ghost": opacus_ghost, "Opacus hooks": opacus_hooks}
-    if with_vmap:
-        calls["vmap"] = lambda: lengths(torch.vmap(one, (None, 0))(weights, x).values())
-    for call in calls.values():
-        torch.testing.assert_close(call(), calls["fastmine"](), rtol=1e-3, atol=0)
-
-    def released(call):
-        def run():
-            call()
-            for network in (ghost, hooked, plain):
-                network.zero_grad(set_to_none=True)
-
-        return run
-
-    return calls | {"step": lambda: step(plain)}, released
-
-
-def norms():
-    warnings.filterwarnings("ignore", "Full backward hook")
-    layers = [nn.Conv2d(3, 48, 5, 2, 2), nn.ReLU(), nn.Conv2d(48, 96, 3, 2, 1), nn.ReLU()]
-    strided = nn.Sequential(*layers, nn.Conv2d(96, 200, 3, 2, 1), nn.Flatten(), nn.Linear(7200, 64))
-    cases = {
-        "siamese MLP, 64": (SiameseMLP(), (64, 784)),
-        "siamese MLP, 256": (SiameseMLP(), (256, 784)),
-        "small CNN, 64": (SmallCNN(), (64, 1, 28, 28)),
-        "strided CNN, 50×3×48×48": (strided, (50, 3, 48, 48)),
-        "sequence MLP, 32×100×256": (
-            nn.Sequential(nn.Linear(256, 768), nn.GELU(), nn.Linear(768, 256), nn.LayerNorm(256)),
-            (32, 100, 256),
-        ),
-    }
-    for title, (model, shape) in cases.items():
-        calls, released = norm_calls(model, torch.randn(shape), shape[0] <= 64)
-        if shape[0] > 64:  # its per-sample gradients would take 2 GB
-            del calls["Opacus hooks"]
-        times = milliseconds(calls, 0.4)
-        ours, peer = times["fastmine"], min(list(times.values())[1:-1])
-        show(f"{title}, ms", times, f"{peer / ours:.2f}x; {ours / times['step']:.2f} steps")
-        released(lambda: None)()
-        show(f"{title}, MB", {name: peak_megabytes(released(call)) for name, call in calls.items()})
-
-
-def score_calls(rule, x, labels):
-    pairs = rule == "contrastive"
-    module = fastmine.ContrastiveLoss() if pairs else fastmine.TripletLoss(mining=rule)
-    options = {"loss": rule} if pairs else {"mining": rule}
-
-    def step():
-        return torch.autograd.grad(module(x, labels), x)
-
-    return {
-        "loss": step,
-        "importance_scores": lambda: fastmine.importance_scores(x, labels, **options),
-        "norm pass": functools.partial(torch.linalg.vector_norm, x.detach(), dim=1),
-    }
+def tolerance_of(dtype):
+    return 0.02 if dtype.itemsize >= 4 else 0.1
 
 
 def scores():
-    """The kernels always make the scores, so their cost is bounded by that of a separate pass."""
-    for rows, per_label in ((256, 4), (1800, 40)):
-        x, labels = torch.randn(rows, 128, requires_grad=True), torch.arange(rows) // per_label
-        for rule in RULES:
-            times = milliseconds(score_calls(rule, x, labels), 0.15)
-            show(f"{rule}, {rows}×128, ms", times, f"{times['norm pass'] / times['loss']:.1%}")
-
-
-def classifier_by_hand(logits, targets):
-    own = torch.arange(logits.shape[1]) == targets[:, None]
-    return (F.softmax(logits, 1) - own.float()).norm(dim=1)
+    table = [HEADER]
+    for title, dtype, rule, count, width, per_label in cases(
+        ("hard, 8×2", "hard", 8, 2, 2),
+        ("semihard, 257×4,095", "semihard", 257, 4095, 4),
+        ("all, 1,000×33", "all", 1000, 33, 10, ONE),
+        ("contrastive, 500×100", "contrastive", 500, 100, 250, DOUBLE),
+        ("hard, 5,000×129", "hard", 5000, 129, 5),
+    ):
+        x, labels = torch.randn(count, width, dtype=dtype), torch.randperm(count) // per_label
+        options = {"loss": rule} if rule == "contrastive" else {"mining": rule}
+        calls = {"fastmine": functools.partial(fastmine.importance_scores, x, labels, **options)}
+        loss = by_hand(rule, labels)
+        for name, form in (("by hand", loss), ("compiled", compiled(loss))):
+            calls[name] = functools.partial(peers.importance_scores, form, x, labels)
+        table.append(race(title, calls, 0.1, 0.1)[0])
+    return table
 
 
 def classifier():
-    for shape in ((192, 10), (640, 100), (512, 1000), (256, 32_000)):
-        batch = torch.randn(shape), torch.randint(shape[1], shape[:1])
-        functions = {"fastmine": fastmine.classifier_scores, "by hand": classifier_by_hand}
-        functions["compiled"] = compiled(classifier_by_hand)
-        calls = {name: functools.partial(call, *batch) for name, call in functions.items()}
-        for call in calls.values():
-            torch.testing.assert_close(call(), calls["fastmine"]())
-        times = milliseconds(calls, 0.15)
-        peer = min(times["by hand"], times["compiled"])
-        show(f"classifier {shape}, ms", times, f"{peer / times['fastmine']:.2f}x")
+    table = [HEADER]
+    for title, dtype, *shape in cases(
+        ("8×2", 8, 2),
+        ("192×10", 192, 10),
+        ("640×100", 640, 100),
+        ("100,000×7", 100_000, 7),
+        ("333×201", 333, 201, ONE),
+        ("1,000×37", 1000, 37, DOUBLE),
+        ("512×1,000", 512, 1000, HALF),
+        ("100×4,095", 100, 4095, BFLOAT),
+        ("256×32,000", 256, 32_000),
+    ):
+        batch = torch.randn(shape, dtype=dtype), torch.randint(shape[1], shape[:1])
+        forms = {"fastmine": fastmine.classifier_scores, "by hand": peers.classifier_scores}
+        forms["compiled"] = compiled(peers.classifier_scores)
+        calls = {name: functools.partial(form, *batch) for name, form in forms.items()}
+        table.append(race(title, calls, 0.05, 1e-4)[0])
+    return table
 
 
-def keep():
-    model, x, labels = SmallCNN(), torch.rand(1800, 1, 28, 28), torch.arange(1800) // 40
-    model.to(memory_format=torch.channels_last)
-    loss_fn = functools.partial(fastmine.triplet_loss, labels=labels, mining="semihard")
-    cached = functools.partial(fastmine.cached_backward, model, x, loss_fn, chunk_size=64)
-    calls = {"ordinary": lambda: loss_fn(model(x)).backward(), "keep=1": cached}
-    calls["keep=0.25"] = functools.partial(cached, keep=0.25)
-    times = milliseconds(calls, 1)
-    show("small CNN, 1800, ms", times, f"{times['keep=1'] / times['keep=0.25']:.2f}x")
-    show("small CNN, 1800, MB", {name: peak_megabytes(call) for name, call in calls.items()})
+def squared_error(outputs):
+    return (outputs - 1).square().sum()
+
+
+def norms():
+    siamese = functools.partial(mlp, 784, 1024, 1024, 400)
+    table = [[*HEADER, "In ordinary steps", "MB", "Peer's MB"]]
+    for title, dtype, build, shape in cases(
+        ("MLP 2-33-7, 8", lambda: mlp(2, 33, 7), (8, 2)),
+        ("MLP 784-1024-1024-400, 8", siamese, (8, 784)),
+        ("The same, 64", siamese, (64, 784)),
+        ("The same, 640", siamese, (640, 784)),
+        ("The same, 64", siamese, (64, 784), DOUBLE),
+        ("The same, 256", siamese, (256, 784), BFLOAT),
+        ("MLP 4095-1023-9, 300", lambda: mlp(4095, 1023, 9), (300, 4095), ONE),
+        ("MLP 17-65-3, 100,000", lambda: mlp(17, 65, 3), (100_000, 17)),
+        ("CNN, 8×28×28", CNN, (8, 1, 28, 28)),
+        ("CNN, 64×28×28", CNN, (64, 1, 28, 28)),
+        ("CNN, 640×28×28", CNN, (640, 1, 28, 28)),
+        ("CNN, 64×28×28", CNN, (64, 1, 28, 28), BFLOAT),
+        ("CNN of odd widths, 50×37×37", lambda: CNN(3, 37, (11, 23, 47)), (50, 3, 37, 37), ONE),
+        ("ResNet with GroupNorm, 32×32×32", lambda: resnet(16, 32, 64), (32, 3, 32, 32)),
+        ("A wider one, 8×16×16", lambda: resnet(64, 128, 256), (8, 3, 16, 16)),
+        ("torch's transformer, 8×21×68", lambda: Transformer(68), (8, 21)),
+        ("torch's transformer, 32×48×128", lambda: Transformer(128), (32, 48)),
+        ("BERT-like, 32×48×128", lambda: Transformer(128, Encoder), (32, 48)),
+        ("BERT-like, 32×48×128", lambda: Transformer(128, Encoder), (32, 48), BFLOAT),
+        ("BERT-like, 8×200×256", lambda: Transformer(256, Encoder), (8, 200)),
+        ("LSTM, 32×50×128", lambda: Recurrent(40, 128), (32, 50, 40)),
+    ):
+        model = build().to(dtype)
+        words = isinstance(model, Transformer)
+        x = torch.randint(1000, shape) if words else torch.randn(shape, dtype=dtype)
+        ours = functools.partial(fastmine.per_sample_grad_norms, model, x, squared_error)
+        calls = {"fastmine": ours} | peers.norms(model, x, squared_error, title in COMPILED)
+
+        def step(model=model, x=x):
+            return torch.autograd.grad(squared_error(model(x)), list(model.parameters()))
+
+        row, times, peer = race(title, calls, 0.1, tolerance_of(dtype))
+        steps = times["fastmine"] / milliseconds({"step": step}, 0.1)["step"]
+        memory = [f"{peak_megabytes(calls[name]):.0f}" for name in ("fastmine", peer)]
+        table.append([*row, f"{steps:.2f}", *memory])
+    return table
+
+
+# Compiling vmap takes up to half a minute for each case.
+COMPILED = {"CNN, 64×28×28", "ResNet with GroupNorm, 32×32×32", "BERT-like, 32×48×128"}
+
+
+def cached():
+    table = [[*HEADER, "`keep=0.25`, ms", "Ordinary step, ms", "MB", "Ordinary MB"]]
+    for title, dtype, build, shape, chunk_size in cases(
+        ("MLP, 8 in chunks of 4", lambda: mlp(33, 65, 17), (8, 33), 4),
+        ("MLP, 2,000 in chunks of 250", lambda: mlp(784, 512, 129), (2000, 784), 250),
+        ("MLP, 20,000 in chunks of 1,000", lambda: mlp(33, 65, 17), (20_000, 33), 1000, ONE),
+        ("CNN, 1,800 in chunks of 64", CNN, (1800, 1, 28, 28), 64),
+    ):
+        model = build().to(dtype, memory_format=torch.channels_last)
+        x, labels = torch.randn(shape, dtype=dtype), torch.arange(shape[0]) // 4
+        mining = "hard" if len(x) > 10_000 else "semihard"
+        loss_fn = functools.partial(fastmine.triplet_loss, labels=labels, mining=mining)
+        ours = functools.partial(fastmine.cached_backward, model, x, loss_fn, chunk_size=chunk_size)
+        peer = functools.partial(peers.cached_backward, model, x, loss_fn, chunk_size)
+        row, _, _ = race(title, {"fastmine": ours, "by hand": peer}, 0.2, 1e-4)
+
+        def step(model=model, x=x, loss_fn=loss_fn):
+            loss_fn(model(x)).backward()
+
+        others = milliseconds({"keep": functools.partial(ours, keep=0.25), "step": step}, 0.1)
+        memory = [f"{peak_megabytes(call):.0f}" for call in (ours, step)]
+        table.append([*row, *map(figure, others.values()), *memory])
+    return table
+
+
+def sampler():
+    table = [HEADER]
+    for title, _, build, shape, batch_size in cases(
+        ("MLP 17-33-10, batches of 8", lambda: mlp(17, 33, 10), (17,), 8),
+        ("MLP 784-256-10, batches of 128", lambda: mlp(784, 256, 10), (784,), 128),
+        ("MLP 17-33-10, batches of 30,000", lambda: mlp(17, 33, 10), (17,), 30_000),
+        ("CNN, batches of 64", CNN, (1, 28, 28), 64),
+    ):
+        model = build().to(memory_format=torch.channels_last)
+        x, targets = torch.randn(20_000, *shape), torch.randint(10, (20_000,))
+        ours = fastmine.ImportanceSampler(model, x, targets, batch_size=batch_size, threshold=0)
+        peer = functools.partial(peers.sampled_loss, model, x, targets, batch_size)
+        forms = {"fastmine": ours.loss, "by hand": peer}
+        calls = {name: lambda loss=loss: loss().backward() for name, loss in forms.items()}
+        table.append(race(title, calls, 0.15)[0])
+    return table
 
 
 def main():
-    parts = {part.__name__: part for part in (norms, scores, classifier, keep)}
+    parts = {part.__name__: part for part in (scores, classifier, norms, cached, sampler)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
-    chosen = parser.parse_args().parts or parts
-    if unknown := set(chosen) - set(parts):
+    parser.add_argument("--page", type=Path, default=PAGE, help="whose tables are rewritten")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {min(unknown)!r}")
-    torch.manual_seed(0)
-    for name in chosen:
-        parts[name]()
+    warnings.simplefilter("ignore")  # the peers warn of their hooks and fallbacks
+    keep_freed_memory()
+    for name in args.parts or parts:
+        print(text := rows(parts[name]()), flush=True)
+        rewrite(args.page, {name: text})
 
 
 if __name__ == "__main__":

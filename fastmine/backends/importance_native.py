@@ -16,7 +16,10 @@ class OuterProducts:
     """The layout of two factors, which serves any others that have their shapes and strides."""
 
     def __init__(self, inputs: Factor, grads: Factor, gram: bool) -> None:
-        self._tables = inputs.offsets(), grads.offsets()  # kept, as the fields point into them
+        # The features' order changes no norm, so they are read as they lie in memory. The tables
+        # are kept, as the fields point into them.
+        sides = inputs.offsets(), grads.offsets()
+        self._tables = [(positions, features.sort().values) for positions, features in sides]
         self._inputs = _fields(inputs.view.stride()[:2], *self._tables[0])
         self._grads = _fields(grads.view.stride()[:2], *self._tables[1])
         self._sizes = (*inputs.view.shape[:2], inputs.length, gram)

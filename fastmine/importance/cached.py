@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from ..checks import check_choice, check_count, check_indices, check_margin
-from .inputs import check_loss, check_model, count_rows
+from .inputs import check_loss, check_model, count_rows, take_rows, unsynchronised, without_autocast
 from .replay import ChunkedForward, State, rewound
 from .thinning import thin_chunks, thin_rows
 
@@ -59,7 +59,8 @@ def cached_backward(
     loss, grad = _loss_and_gradient(loss_fn, forward.embeddings)
     # Synchronised batch normalisation waits for every rank in every chunk.
     may_skip = not any(isinstance(m, nn.SyncBatchNorm) and m.training for m in model.modules())
-    would_skip = may_skip and (keep < 1 or not bool(grad.any(1).all()))
+    wanted = grad.any(1).cpu() | (not may_skip)
+    would_skip = may_skip and (keep < 1 or not bool(wanted.all()))
     regroup = would_skip and forward.rows_are_independent()
     # A gradient that overflowed must reach the parameters, where a gradient scaler looks for it.
     if keep < 1 and may_skip and bool(grad.isfinite().all()):
@@ -68,8 +69,8 @@ def cached_backward(
             grad = thin_rows(grad, scores, keep, labels, generator)
         else:
             grad = thin_chunks(grad, scores, keep, chunk_size, generator)
+        wanted = grad.any(1).cpu()
 
-    wanted = grad.any(1).cpu() | (not may_skip)
     if not wanted.any():
         wanted[0] = True  # one pass leaves zeros in `.grad`, and meets the other ranks
     passes: list[tuple[Tensor, State | None]]
@@ -77,7 +78,7 @@ def cached_backward(
         passes = [(rows, None) for rows in wanted.nonzero()[:, 0].split(chunk_size)]
     else:
         chunks = zip(forward.chunks, forward.states, strict=True)
-        passes = [(rows, state) for rows, state in chunks if wanted[rows].any()]
+        passes = [(rows, state) for rows, state in chunks if not would_skip or wanted[rows].any()]
     _back_propagate(model, forward, passes, grad)
     return loss
 
@@ -90,7 +91,7 @@ def _loss_and_gradient(
     # Autocast may have kept weights that it cast without a graph.
     torch.clear_autocast_cache()
     loss = check_loss(loss_fn(leaf.clone()))  # the copy may be changed in place
-    with torch.autocast(leaf.device.type, enabled=False):
+    with without_autocast(leaf.device):
         loss.backward()
     grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
     wide = torch.promote_types(grad.dtype, torch.float32)
@@ -104,17 +105,17 @@ def _back_propagate(
     grad: Tensor,
 ) -> None:
     torch.clear_autocast_cache()
-    no_sync = getattr(model, "no_sync", contextlib.nullcontext)
     for number, (rows, state) in enumerate(passes, start=1):
         with (
-            contextlib.nullcontext() if number == len(passes) else no_sync(),
+            contextlib.nullcontext() if number == len(passes) else unsynchronised(model),
             contextlib.nullcontext() if state is None else rewound(state),
         ):
             output = forward.embed(rows)
-            if state is not None and not forward.reproduces(output, rows):
+            if not forward.reproduces(output, rows):
                 raise RuntimeError(
                     "the same rows gave other embeddings the second time. Randomness in the model "
-                    "or in indexing inputs must come from torch's default generators"
+                    "or in indexing inputs must come from torch's default generators, and a row's "
+                    "embedding must not depend on its place in the chunk"
                 )
-            with torch.autocast(output.device.type, enabled=False):
-                output.backward(grad[rows].view_as(output).to(output.dtype))
+            with without_autocast(output.device):
+                output.backward(take_rows(grad, rows).view_as(output).to(output.dtype))

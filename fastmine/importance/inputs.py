@@ -37,6 +37,8 @@ def take_rows(inputs: Any, rows: Tensor) -> Any:
         return tuple(take_rows(part, rows) for part in inputs)
     if isinstance(inputs, list):
         return [inputs[row] for row in rows.tolist()]
+    if type(inputs) is Tensor and inputs.is_cpu and inputs.is_contiguous():
+        return inputs.index_select(0, rows)  # several times as fast as indexing
     return inputs[rows]
 
 

@@ -21,11 +21,11 @@ class State(NamedTuple):
 
 class ChunkedForward:
     def __init__(self, model: nn.Module, inputs: Any, count: int, chunk_size: int) -> None:
-        self._model, self._inputs = model, inputs
+        self._model, self._inputs, self._devices = model, inputs, devices_of(model)
         self.chunks = torch.arange(count).split(chunk_size)
         buffered = [module for module in model.modules() if module._buffers]
         self._embed_chunks(buffered, narrow=True)
-        start, end = self.states[0], _random_state(devices_of(model))
+        start, end = self.states[0], _random_state(self._devices)
         self._drew_random_numbers = any(not torch.equal(start.random[on], end[on]) for on in end)
         if late := [module for module in _changed(start.buffers) if module not in self._stateful]:
             with rewound(start):  # a buffer that looked constant moved in a later chunk
@@ -33,10 +33,10 @@ class ChunkedForward:
 
     @torch.no_grad()
     def _embed_chunks(self, stateful: list[nn.Module], narrow: bool) -> None:
-        self._stateful, devices, outputs = stateful, devices_of(self._model), []
+        self._stateful, outputs = stateful, []
         self.states: list[State] = []
         for rows in self.chunks:
-            self.states.append(State(_random_state(devices), _copies(self._stateful)))
+            self.states.append(State(_random_state(self._devices), _copies(self._stateful)))
             outputs.append(self.embed(rows))
             if narrow and len(outputs) == 1:  # constant buffers can be large, so stop copying them
                 self._stateful = _changed(self.states[0].buffers)
@@ -61,15 +61,17 @@ class ChunkedForward:
         if batch_statistics or self._stateful or self._drew_random_numbers:
             return False
         # Any other layer that mixes rows shows when a few of them run without the rest.
-        rows = torch.tensor([len(self.embeddings) - 1, 0])
+        rows = torch.tensor([len(self.embeddings) - 1, 0, 0])
         with torch.no_grad():
             return self.reproduces(self.embed(rows), rows)
 
     def reproduces(self, output: Tensor, rows: Tensor) -> bool:
         """Whether `output` is what these rows gave at first, up to rounding."""
-        first, kind = self.embeddings[rows], output.device.type
+        first, kind = take_rows(self.embeddings, rows), output.device.type
         if output.shape != first.shape:
             return False
+        if torch.equal(output, first):
+            return True
         rounding = torch.finfo(output.dtype).eps
         if torch.is_autocast_enabled(kind):
             rounding = max(rounding, torch.finfo(torch.get_autocast_dtype(kind)).eps)

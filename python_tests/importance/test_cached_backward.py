@@ -18,6 +18,11 @@ class Centre(nn.Module):
         return x - x.mean(0)
 
 
+class Reverse(nn.Module):
+    def forward(self, x):
+        return x.flip(0)
+
+
 MIDDLES = {
     "plain": nn.Identity,
     "dropout": nn.Dropout,
@@ -25,6 +30,7 @@ MIDDLES = {
     "untracked batch norm": lambda: nn.BatchNorm1d(8, track_running_stats=False).eval(),
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)),
     "mixing": Centre,
+    "reordering": Reverse,
 }
 
 

@@ -160,10 +160,21 @@ def test_float32_sequence_layers_of_odd_sizes_match_float64(norms, checkpointed)
     def wiring(m, x):
         return checkpoint(m.a, x, use_reentrant=False) if checkpointed else m.a(x)
 
-    layers = nn.Linear(19, 37), nn.ReLU(inplace=True), nn.Linear(37, 45, bias=False), nn.Tanh()
+    layers = nn.Linear(19, 237), nn.ReLU(inplace=True), nn.Linear(237, 45, bias=False), nn.Tanh()
     model, x = Wired(wiring, a=nn.Sequential(*layers, nn.Linear(45, 17))), floats(19, 7).mT
     expected = one_at_a_time(copy.deepcopy(model).double(), [x])
     torch.testing.assert_close(norms(model, x.float()), expected.float(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("channels", [4, 18, 70])
+@pytest.mark.parametrize("biased", [False, True])
+def test_float32_normalisation_of_offset_inputs_matches_float64(norms, channels, biased):
+    layers = nn.GroupNorm(2, channels), nn.LayerNorm(9, bias=biased), nn.RMSNorm((channels, 15, 9))
+    layers[0].bias.requires_grad_(biased)
+    x = (floats(channels, 15, 9) + 10).float().to(memory_format=torch.channels_last)
+    for layer in map(randomised, layers):
+        expected = one_at_a_time(layer, [x.double().contiguous()]).float()
+        torch.testing.assert_close(norms(layer.float(), x), expected, rtol=2e-4, atol=0)
 
 
 def test_nearly_equal_siamese_inputs_do_not_cancel(norms):
@@ -258,13 +269,17 @@ REFUSED = {
     r"'1.weight'.*PReLU": lambda: mlp(nn.PReLU()),
     r"'a.weight'.*other than": lambda: Wired(lambda m, x: m.a(x) @ m.a.weight, a=nn.Linear(5, 2)),
     r"'a.*does not follow the samples": lambda: Wired(
-        lambda m, x: x + m.a(m.queries), a=nn.Linear(5, 5), queries=torch.ones(N, 5)
+        lambda m, x: x + m.a(m.queries), a=nn.Linear(5, 5), queries=torch.randn(N, 5)
     ),
     r"'table'.*the model": lambda: Wired(
         lambda m, x: m.a(x + m.table), a=mlp(), table=nn.Parameter(torch.ones(N, 5))
     ),
     r"parametrizations.weight": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 2)),
     r"'a.weight'.*in place": lambda: Wired(overwrite_input, a=nn.Linear(5, 5)),
+    r"differentiated inside": lambda: Wired(
+        lambda m, x: torch.autograd.grad(m.a(x.requires_grad_()).sum(), x, create_graph=True)[0],
+        a=mlp(nn.Tanh()),
+    ),
     r"reentrant": lambda: Wired(
         lambda m, x: m.b(checkpoint(m.a, x.requires_grad_(), use_reentrant=True)),
         a=mlp(),
@@ -295,7 +310,7 @@ def test_lazy_zeros_are_read_as_zeros(norms, sliced):
     def signs(y):  # the gradient of sgn has no memory
         return (torch.cat([y.detach(), y]) if sliced else y).sgn().sum()
 
-    model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False))
+    model = nn.Sequential(nn.Linear(16, 256, bias=False), nn.Linear(256, 16, bias=False))
     assert norms(model, torch.randn(16, 16), signs).eq(0).all()
     zeros = torch._efficientzerotensor(17, 16)[int(sliced) :][:16]
     assert norms(model, zeros).eq(0).all()

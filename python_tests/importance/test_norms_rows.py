@@ -1,5 +1,6 @@
 """Per-sample norms of models that move the samples' rows, or mix them."""
 
+import random
 import warnings
 
 import pytest
@@ -53,6 +54,14 @@ class Swapped(torch.autograd.Function):
         return grad[swap(grad)]
 
 
+@torch.library.custom_op("fastmine_tests::reversed_along", mutates_args=())
+def reversed_along(x: torch.Tensor, axis: int) -> torch.Tensor:
+    return x.flip(axis)
+
+
+reversed_along.register_autograd(lambda _, grad: (grad.flip(0), None))
+
+
 def scripted(source):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -102,9 +111,11 @@ MIXTURES = {
     "similarities": lambda x: (x @ x.T).softmax(1) @ x,
     "in place": lambda x: in_place(x)[0],
     "an alias": lambda x: in_place(x)[1],
+    "an extension": lambda x: reversed_along(x, 0),
     "a function of its own": Swapped.apply,
     "TorchScript": scripted("x.flip([0])"),
 }
+UNSEEN = list(MIXTURES)[-3:]
 
 
 def around(change, *, early=False):
@@ -128,7 +139,7 @@ def test_moved_row_still_counts_for_its_sample(move, early, samples):
 def test_layer_that_is_given_a_mixture_is_named(mixture, early, samples):
     model = around(MIXTURES[mixture], early=early)
     for x in (torch.zeros(samples, 5), torch.randn(samples, 5)):
-        if mixture in ("a function of its own", "TorchScript") and not x.any():
+        if mixture in UNSEEN and not x.any():
             continue  # equal rows give no sign of a move that is made out of sight
         with pytest.raises(ValueError, match=r"layer 'b'.*samples"):
             per_sample_grad_norms(model, x.double(), loss)
@@ -187,6 +198,12 @@ WIRINGS = {
     "einsum within a sample": lambda m, x: m.a(torch.einsum("btd,bte->bde", m.norm(x), x)),
     "a constant for each sample": lambda m, x: m.a(torch.bmm(x, torch.ones(len(x), 4, 4).to(x))),
     "along the steps": lambda m, x: m.a(F.pad(x.cumsum(1).sort(1).values, (0, 0, 1, 0)).mean(1)),
+    "no steps at all": lambda m, x: torch.cat([m.norm(x).flatten(0, 1), m.a(x[x[..., 0] > 99])]),
+    "a size that counts the samples": lambda m, x: m.a(
+        F.affine_grid(m.norm(x)[:, :2, :3], (len(x), 1, 2, 2), True).flatten(2)
+    ),
+    "a random function": lambda m, x: m.a(x + 0 * F.gumbel_softmax(x)),
+    "an extension": lambda m, x: m.a(reversed_along(x, 1)),
     "through NumPy": lambda m, x: m.norm(m.a(torch.from_numpy(x.numpy() * 2))),
     "through TorchScript": lambda m, x: m.norm(scripted("x.sin()")(m.a(x))),
     "looked up": lambda m, x: m.a(torch.eye(4).to(x)[x.argmax(2)]),
@@ -294,3 +311,39 @@ def test_model_never_sees_another_layout(use):
     model, x = Wired(lambda m, x: use(m.a(x)), a=nn.Conv2d(2, 4, 3)), torch.randn(3, 2, 6, 6)
     found = per_sample_grad_norms(model, x, lambda y: loss(y.view(len(y), -1)))
     torch.testing.assert_close(found, one_at_a_time(model, [x]), rtol=1e-4, atol=0)
+
+
+IMAGE_LAYERS = [
+    lambda c: nn.Conv2d(c, c, 3, padding=1, groups=c),
+    lambda c: nn.Conv2d(c, c, 1, 2, bias=False),
+    lambda c: nn.Conv2d(c, c, 3, padding=1).requires_grad_(False),
+    lambda c: nn.GroupNorm(1, c),
+    lambda c: nn.GroupNorm(1, c, affine=False),
+    lambda c: nn.BatchNorm2d(c).eval(),
+    lambda c: nn.MaxPool2d(2, ceil_mode=True),
+    lambda c: nn.AvgPool2d(3, 1, 1),
+    lambda c: nn.AdaptiveAvgPool2d((1, 2)),
+    lambda c: nn.Upsample(scale_factor=2, mode="bilinear"),
+    lambda c: nn.SiLU(inplace=True),
+    lambda c: Wired(lambda _, x: x * x.mean((2, 3), True).sigmoid() + x.flip(3)),
+    lambda c: Wired(lambda _, x: torch.cat([x, x.tanh()], 2)),
+]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_drawn_image_network_equals_autograd(seed):
+    draw = random.Random(seed)
+    channels, sides = draw.choice([2, 3, 17]), draw.choices([1, 2, 9], k=2)
+    first = nn.Conv2d(1, channels, 1).requires_grad_(draw.random() < 0.7)
+    middle = [layer(channels) for layer in draw.choices(IMAGE_LAYERS, k=4)]
+    model = randomised(nn.Sequential(first, *middle, nn.GroupNorm(1, channels)))
+    x = torch.randn(3, 1, *sides).double()
+    torch.testing.assert_close(per_sample_grad_norms(model, x, loss), one_at_a_time(model, [x]))
+
+
+def test_group_norm_of_offset_channels_keeps_its_digits():
+    model, x = nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4)), torch.randn(3, 2, 12, 12)
+    nn.init.constant_(model[0].bias, 100)
+    found = per_sample_grad_norms(model, x, loss)
+    expected = one_at_a_time(model.double(), [x.double()]).float()
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=0)

@@ -75,9 +75,26 @@ def test_confident_rows_score_is_accurate_relative_to_itself(backend):
     assert found.item() == pytest.approx(2**0.5 * math.exp(-30), rel=1e-5, abs=0)
 
 
-def test_masked_ignored_and_non_finite_rows(backend):
-    logits, targets = torch.zeros(7, 40), torch.tensor([39, 0, -100, 0, 0, 5, 0])
-    logits[:2, :38] = logits[6] = -math.inf
+@pytest.mark.parametrize("classes", [3, 47, 192, 193])
+def test_classifier_scores_of_many_rows_match_the_reference(classes):
+    logits, targets = 4 * torch.randn(1003, classes), torch.randint(classes, (1003,))
+    targets[::7] = -100
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        found = classifier_scores(logits.to(dtype), targets)
+        expected = classifier_scores(logits.to(dtype).double(), targets, backend="reference")
+        tolerance = 1e-13 if dtype is torch.float64 else 1e-5
+        torch.testing.assert_close(found.double(), expected, rtol=tolerance, atol=0)
+    targets[1001] = classes
+    with pytest.raises(IndexError, match=f"targets holds {classes}"):
+        classifier_scores(logits, targets)
+
+
+@pytest.mark.parametrize("classes", [40, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_masked_ignored_and_non_finite_rows(backend, classes, dtype):
+    logits = torch.zeros(7, classes, dtype=dtype)
+    targets = torch.tensor([classes - 1, 0, -100, 0, 0, 5, 0])
+    logits[:2, :-2] = logits[6] = -math.inf
     logits[3, 5], logits[4, 5], logits[5, 5] = math.nan, math.inf, math.nan
     expected = torch.tensor([0.5**0.5, 1.5**0.5, 0, *[math.nan] * 4])
     found = backend(classifier_scores, logits, targets).cpu()

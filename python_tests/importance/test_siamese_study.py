@@ -10,6 +10,7 @@ from fastmine.reproduce.digits import draw_pairs
 from fastmine.reproduce.report import table
 from fastmine.reproduce.siamese import Schedule
 from fastmine.reproduce.stage import Stage
+from fastmine.train import storage
 
 
 @pytest.fixture
@@ -50,7 +51,10 @@ def test_short_study_reports_and_resumes_to_the_same_result(mnist, capsys, monke
     for stage in ("cnn-importance", "balanced"):
         shutil.rmtree(out / "seed-0" / stage)
     monkeypatch.setattr(Stage, "_save", save_then_stop)
-    assert [study(mnist, out) for _ in range(3)] == [1, 1, 0]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(storage, "FORMAT_VERSION", 1)
+        assert [study(mnist, out) for _ in range(2)] == [1, 1]
+    assert study(mnist, out) == 0
     assert json.loads((out / "results.json").read_text()) == results
 
     assert study(mnist, out, "--epochs", "9") == 1

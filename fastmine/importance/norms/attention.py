@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .substitutes import dot_product_attention
+
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
@@ -81,7 +83,7 @@ def attention(
         mixed = shares @ v
         shares = shares.mean(1) if average_attn_weights else shares
     else:
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout)
+        mixed = dot_product_attention(q, k, v, mask, dropout)
     output = linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
     return _sequence_first(output), shares
 

@@ -1,13 +1,15 @@
-"""Sorts torch's functions by what they do to a tensor's rows, and walks their arguments."""
+"""A call of a torch function: what kind of thing it does to rows, and its tensor arguments."""
 
 import enum
 from collections.abc import Callable, Mapping
 from types import GetSetDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .rows import Mark, Mixed
 
 
 class Kind(enum.Enum):
@@ -20,6 +22,23 @@ class Kind(enum.Enum):
     RESHAPE = "keeps the entries in their order"
     MOVE = "copies or views entries of its first argument"
     OTHER = "is tried out"
+
+
+class Call(NamedTuple):
+    """`before` has the shape that each tensor argument had, and its mark, by its id."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+    before: dict[int, tuple[torch.Size, Mark]]
+    samples: int
+
+    def mark(self, tensor: Tensor) -> Mark:
+        return self.before[id(tensor)][1]
+
+    def mixed(self) -> Mixed:
+        return Mixed(_name_of(self.func))
 
 
 def functions(names: str) -> set[Any]:
@@ -75,7 +94,7 @@ def kind_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kind:
     return _KINDS.get(func, Kind.OTHER)
 
 
-def name_of(func: Any) -> str:
+def _name_of(func: Any) -> str:
     name = getattr(func, "__name__", repr(func))
     return {"__getitem__": "indexing", "__setitem__": "assignment"}.get(name, name.strip("_"))
 

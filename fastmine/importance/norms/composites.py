@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import attention, recurrent
-from .calls import tensors_in
-from .rows import Mixed, Rows
-from .trials import Call, Mark, Whole
+from .calls import Call, tensors_in
+from .rows import Mark, Mixed, Rows
 
 
 class Plan(NamedTuple):
@@ -41,7 +40,7 @@ def _network(call: Call) -> Plan:
     args, packed = call.args, recurrent.is_packed(call.args)
     states = [(tensor, 1) for tensor in tensors_in(args[2 if packed else 1])]
     if packed:
-        output = call.before[id(args[0])][1]
+        output = call.mark(args[0])
         rows = _common_rows(call, states, _packed_rows(call, output))
     else:
         axis = 0 if args[-1] else 1
@@ -67,13 +66,13 @@ def _common_rows(call: Call, axes: list[tuple[Tensor, int]], also: Mark = None) 
     """The rows that these tensors have along these axes, moved to the first."""
     found = {also} - {None}
     for tensor, axis in axes:
-        mark = call.before[id(tensor)][1]
+        mark = call.mark(tensor)
         if isinstance(mark, Rows):
             found.add(_along(mark, 0) if mark.axis == axis else Mixed(_WRONG_AXIS))
         elif isinstance(mark, Mixed):
             return mark
     if not found:
-        return Whole.STATISTIC  # which no layer taps, and which spoils no sample's rows
+        return None
     return found.pop() if len(found) == 1 else call.mixed()
 
 

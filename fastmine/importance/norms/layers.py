@@ -109,15 +109,7 @@ def _layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Layer:
-    axes = len(normalized_shape)
-    makers = _affine(
-        weight,
-        bias,
-        lambda x: F.layer_norm(x, normalized_shape, eps=eps),
-        lambda values: _sum_steps(values, axes),
-    )
-    whole = Standardisation(math.prod(normalized_shape), 0, True, eps)
-    return Layer(input, input.dim() - axes, makers, whole)
+    return _last_axes_norm(F.layer_norm, input, normalized_shape, weight, bias, eps)
 
 
 def _rms_norm(
@@ -126,14 +118,20 @@ def _rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Layer:
-    shape = list(normalized_shape)
-    makers = _affine(
-        weight,
-        None,
-        lambda x: F.rms_norm(x, shape, eps=eps),
-        lambda values: _sum_steps(values, len(shape)),
-    )
-    whole = Standardisation(math.prod(shape), 0, False, eps)
+    return _last_axes_norm(F.rms_norm, input, normalized_shape, weight, None, eps)
+
+
+def _last_axes_norm(
+    function: Callable[..., Tensor],
+    input: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+) -> Layer:
+    standardise = functools.partial(function, normalized_shape=shape, eps=eps)
+    makers = _affine(weight, bias, standardise, lambda values: _sum_steps(values, len(shape)))
+    whole = Standardisation(math.prod(shape), 0, function is F.layer_norm, eps)
     return Layer(input, input.dim() - len(shape), makers, whole)
 
 

@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .calls import functions, in_checkpoint
@@ -17,6 +18,7 @@ _ANY_LAYOUT = functions(
     "relu relu6 leaky_relu elu gelu silu mish hardtanh hardswish hardsigmoid tanh sigmoid "
     "add sub mul div cat mean"
 )
+_MOST_DEVIATIONS = 5  # between a group's mean and zero
 
 
 class ChannelsLast:
@@ -37,6 +39,9 @@ class ChannelsLast:
             args = (args[0].to(memory_format=torch.channels_last), *args[1:])
             self.was_used = True
         output = func(*args, **kwargs)
+        if func is F.group_norm and _may_have_cancelled(output):
+            self.restore(tensors)
+            return func(*args, **kwargs)
         if output.dim() == 4 and all(output is not tensor for tensor in tensors):
             self._changed[id(output)] = output
         return output
@@ -51,6 +56,16 @@ class ChannelsLast:
                 tensor.data = tensor.data.contiguous()
 
 
+def _may_have_cancelled(normalised: Tensor) -> bool:
+    """In this layout torch takes a group's variance from its mean square."""
+    saved = (getattr(normalised.grad_fn, f"_saved_result{number}", None) for number in (1, 2))
+    means, inverse_deviations = saved
+    if means is None or inverse_deviations is None:
+        return True
+    with torch.no_grad():
+        return not (means * inverse_deviations).abs_().max().item() < _MOST_DEVIATIONS
+
+
 def _is_plain(images: Tensor, weight: Tensor) -> bool:
-    plain = images.is_cpu and images.dtype is not torch.float64 and images.dim() == 4
+    plain = images.is_cpu and images.dim() == 4
     return plain and images.is_contiguous() and weight.is_contiguous()

@@ -1,5 +1,6 @@
 """Which sample each part of a tensor belongs to."""
 
+import enum
 import functools
 from typing import NamedTuple
 
@@ -39,6 +40,14 @@ class Mixed(NamedTuple):
     cause: str
 
 
+class Whole(enum.Enum):
+    """A tensor that serves all the samples alike."""
+
+    SHARED = "made from parameters alone"
+    STATISTIC = "made from all the samples, whatever their order"
+
+
+Mark = Rows | Mixed | Whole | None  # None is for constants
 IN_ORDER = Rows(0)
 
 

@@ -32,6 +32,8 @@ class Taps:
         self._model, self.samples = model, samples
         self._trainable = {id(weight): weight for weight in weights}
         self._refusals: dict[int, str] = {}
+        self._uses: Counter[int] = Counter()
+        self._terms: dict[int, list[Term | None]] = {}
 
     def has_parameters(self, layer: Layer) -> bool:
         return any(id(weight) in self._trainable for weight, _ in layer.makers)
@@ -70,8 +72,6 @@ class Taps:
 
     def backward(self, loss: Tensor, total: Total) -> None:
         """Gives each parameter's terms to `total`, as soon as they are all there."""
-        self._uses: Counter[int] = Counter()
-        self._terms: dict[int, list[Term | None]] = {}
         self._total = total
         for node in _graph(loss):
             if isinstance(use := getattr(node, "use", None), _Use):
@@ -83,6 +83,8 @@ class Taps:
 
     def receive(self, use: "_Use", inputs: Tensor, grad: Tensor) -> None:
         tapped, owners = use.tapped, use.rows.owners
+        if not self._uses:
+            self.refuse(tapped[0][0], "is differentiated inside the model or loss_fn")
         if not (empty := not grad.numel() * inputs.numel()) and owners is None:
             has_weight = use.layer.whole and tapped[0][0] is use.layer.makers[0][0]
             unshared = all(self._uses[id(weight)] == 1 for weight, _ in tapped)

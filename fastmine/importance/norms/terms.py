@@ -93,7 +93,8 @@ def squared_norms(terms: list[Term], backend: ImportanceBackend) -> Tensor | Non
 
 def gram_is_cheaper(length: int, input_width: int, grad_width: int) -> bool:
     """Half of two T×T products, and the waste along their diagonals, against one D×p product."""
-    gram_cost = (length + min(length, 32)) * (input_width + grad_width) / 2
+    # The Gram form's tiles run at about three quarters of the direct form's speed.
+    gram_cost = (length + min(length, 32)) * (input_width + grad_width) * 2 / 3
     return length == 1 or gram_cost < input_width * grad_width
 
 

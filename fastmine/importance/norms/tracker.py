@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ..inputs import parts_of
-from .calls import LOOKUPS, Kind, tensors_in
-from .rows import IN_ORDER, Mixed, Rows, of_one_sample, read_numbers
-from .trials import Call, Mark, Whole, after_any_function, after_moving, numbered, reshaped
+from .calls import Call, Kind, tensors_in
+from .propagation import marks_after
+from .rows import IN_ORDER, Mark, Mixed, Rows, Whole, of_one_sample, read_numbers
+from .trials import numbered
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _UNSEEN = Mixed("code out of sight, such as TorchScript or an extension")
@@ -24,7 +25,7 @@ class Trust(enum.IntEnum):
     """Which tensors with as many rows as there are samples are guessed to be theirs."""
 
     NONE = 0
-    EXPANDED = 1  # those that were expanded to that many
+    ALIKE = 1  # those whose rows are all the same, as after an expansion
     ANY = 2
 
 
@@ -44,6 +45,8 @@ class Tracker:
 
     def set(self, tensor: Tensor, mark: Mark) -> None:
         self._marks[id(tensor)] = weakref.ref(tensor), mark
+        if type(mark) is Mixed or mark is Whole.STATISTIC:
+            self._pooled |= tensor.requires_grad
 
     def get(self, tensor: Tensor) -> Mark:
         mark = self._known(tensor)
@@ -82,17 +85,15 @@ class Tracker:
     def after(self, call: Call, kind: Kind, output: Any) -> None:
         """Marks the tensors that a call made or changed."""
         if call.func == _SET_DATA:
-            return self.set(call.args[0], call.before[id(call.args[1])][1])
+            return self.set(call.args[0], call.mark(call.args[1]))
         outputs = tensors_in(call.args[0] if call.func is Tensor.__setitem__ else output)
         if not outputs:
             return
-        for tensor, mark in zip(outputs, _follow(call, kind, outputs), strict=True):
-            if type(mark) is not Rows:
-                self._pooled |= mark is Whole.STATISTIC or type(mark) is Mixed
-                if mark is Whole.SHARED and not tensor.requires_grad:
-                    mark = None
-                elif mark is Whole.STATISTIC and not tensor.is_floating_point():
-                    mark = None  # such as the greatest length
+        for tensor, mark in zip(outputs, marks_after(call, kind, outputs), strict=True):
+            if mark is Whole.SHARED and not tensor.requires_grad:
+                mark = None
+            elif mark is Whole.STATISTIC and not tensor.is_floating_point():
+                mark = None  # such as the greatest length
             shape, earlier = call.before.get(id(tensor), (None, mark))
             if earlier != mark and shape == tensor.shape:
                 self._overwrite(tensor, earlier, mark, call)
@@ -112,7 +113,9 @@ class Tracker:
         if base is None:
             return
         if isinstance(mark, Rows) and not isinstance(of_base, Mixed):
-            numbers = torch.empty_strided(base.shape, base.stride(), dtype=torch.int32)
+            numbers = torch.empty_strided(
+                base.shape, base.stride(), dtype=torch.int32, device="cpu"
+            )
             numbers.copy_(numbered(base.shape, of_base))
             offset = tensor.storage_offset() - base.storage_offset()
             part = numbers.as_strided(tensor.shape, tensor.stride(), offset)
@@ -122,77 +125,3 @@ class Tracker:
             self.set(base, call.mixed())
         else:
             self.set(base, of_base if of_base is Whole.STATISTIC else mark)
-
-
-def _follow(call: Call, kind: Kind, outputs: list[Tensor]) -> list[Mark]:
-    count = len(outputs)
-    first = call.before.get(id(call.args[0]), (None, None))[1] if call.args else None
-    if kind is Kind.UNARY:
-        return [first] * count
-    # A kernel of the model's own may fill such a tensor unseen, inside an autograd Function.
-    if kind is Kind.LIKE and type(first) is Rows and torch.is_grad_enabled():
-        return [first]
-    if kind is Kind.CONSTANT or kind is Kind.LIKE:
-        return [None] * count
-    sources = _sources(call, kind)
-    marks = [call.before[id(source)][1] for source in sources]
-    rows = [mark for mark in marks if type(mark) is Rows]
-    for source, mark in zip(sources, marks, strict=True):
-        # A mask that depends on other samples moves nothing of theirs.
-        if type(mark) is Mixed and source.numel() and not (rows and source.dtype is torch.bool):
-            return [mark] * count
-        if mark is Whole.STATISTIC and _differs_by_row(source, call):
-            return [call.mixed()] * count
-    if not rows:
-        if call.func in LOOKUPS and kind is Kind.MOVE and len(call.before) > 1:
-            return _follow(call, Kind.OTHER, outputs)  # the samples may be the indices
-        return [Whole.STATISTIC if Whole.STATISTIC in marks else Whole.SHARED] * count
-    if kind is Kind.MOVE:
-        if call.func is Tensor.__setitem__ and len(rows) == 1 and first is rows[0]:
-            return [first]
-        return after_moving(call, sources, count)
-    if any(mark.axis is None for mark in rows):
-        return [rows[0] if len(set(rows)) == 1 else call.mixed()] * count
-    if kind is Kind.RESHAPE:
-        return [_reshape(call, rows[0], outputs[0].shape)]
-    if kind is Kind.OTHER:
-        return after_any_function(call, count)
-    found = broadcast_rows(call, axes := outputs[0].dim())
-    if found is None or (kind is Kind.ATTENTION and (found.axis or 0) >= axes - 2):
-        return [call.mixed()]
-    return [found]
-
-
-def _sources(call: Call, kind: Kind) -> list[Tensor]:
-    """The arguments whose entries go into the result."""
-    if call.func is Tensor.__setitem__:
-        return tensors_in(call.args[::2])
-    if kind is Kind.MOVE or kind is Kind.RESHAPE:
-        return tensors_in(call.args[0])
-    return call.tensors
-
-
-def _differs_by_row(statistic: Tensor, call: Call) -> bool:
-    """Whether it has an entry for each of the rows that it meets, as weighted sums of them do."""
-    for shape, mark in call.before.values():
-        if type(mark) is Rows and mark.axis is not None:
-            axis = mark.axis - len(shape)
-            if -axis <= statistic.dim() and statistic.shape[axis] > 1 and statistic.stride(axis):
-                return True
-    return False
-
-
-def _reshape(call: Call, rows: Rows, shape: torch.Size) -> Mark:
-    before = call.before[id(call.args[0])][0]
-    end = (rows.axis or 0) + 1
-    return rows if before[:end] == shape[:end] else reshaped(call, shape)
-
-
-def broadcast_rows(call: Call, axes: int) -> Rows | None:
-    """The rows of the arguments once they are broadcast to so many axes, if they are all alike."""
-    found = {
-        mark if mark.axis is None else Rows(mark.axis + axes - len(shape), mark.owners)
-        for shape, mark in call.before.values()
-        if type(mark) is Rows
-    }
-    return found.pop() if len(found) == 1 else None

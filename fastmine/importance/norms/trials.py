@@ -6,43 +6,17 @@ A finding holds for all calls with arguments of those shapes, and is remembered.
 """
 
 import contextlib
-import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..replay import random_state_kept
-from .calls import name_of, replaced, tensors_in
-from .rows import Mixed, Rows, read_numbers
+from .calls import Call, replaced, tensors_in
+from .rows import Mark, Rows, Whole, read_numbers
 
 _MOST_FINDINGS, _MOST_BYTES = 1024, 2**17
 _ROWS, _FEWER, _SHUFFLED = 5, [4, 0, 0], [1, 4, 3, 0, 2]
-
-
-class Whole(enum.Enum):
-    """A tensor that serves all the samples alike."""
-
-    SHARED = "made from parameters alone"
-    STATISTIC = "made from all the samples, whatever their order"
-
-
-Mark = Rows | Mixed | Whole | None
-
-
-class Call(NamedTuple):
-    """`before` has the shape that each tensor argument had, and its mark, by its id."""
-
-    func: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    tensors: list[Tensor]
-    before: dict[int, tuple[torch.Size, Mark]]
-    samples: int
-
-    def mixed(self) -> Mixed:
-        return Mixed(name_of(self.func))
 
 
 _findings: dict[Any, list[Mark]] = {}
@@ -56,6 +30,9 @@ def after_moving(call: Call, sources: list[Tensor], outputs: int) -> list[Mark]:
 
 
 def after_any_function(call: Call, outputs: int) -> list[Mark]:
+    home = getattr(call.func, "__module__", None) or ""
+    if home.startswith("torch._ops.") and home != "torch._ops.aten":
+        return [None] * outputs  # an extension may not survive made-up rows, so it goes unseen
     return _remembered(_compare_companies, call, outputs)
 
 
@@ -132,20 +109,20 @@ def _compare_companies(call: Call) -> list[Mark]:
     (owners,) = {mark.owners for mark in marked.values()}
     (length,) = {call.before[key][0][axis] for key, axis in axes.items()}
     with contextlib.suppress(Exception):
-        return _run_companies(call, axes, owners, may_pool=True)
-    # Constants may have a row for each sample too, as a mask of ones does.
+        return _run_companies(call, axes, owners, None)
+    # Constants and sizes may count the rows too, as a mask of ones does.
     rowed = {key: 0 for key, (shape, _) in call.before.items() if shape[:1] == (length,)}
-    return _run_companies(call, rowed | axes, owners, may_pool=False)
+    return _run_companies(call, rowed | axes, owners, length)
 
 
 def _run_companies(
-    call: Call, axes: dict[int, int], owners: bytes | None, may_pool: bool
+    call: Call, axes: dict[int, int], owners: bytes | None, length: int | None
 ) -> list[Mark]:
+    """Always on the CPU, where an index out of range is an ordinary error."""
     generator = torch.Generator().manual_seed(0)
-    given = {id(tensor): tensor for tensor in call.tensors}
     made = {
-        key: _made_up(tensor, call.before[key][0], axes.get(key), generator)
-        for key, tensor in given.items()
+        id(tensor): _made_up(tensor, call.before[id(tensor)][0], axes.get(id(tensor)), generator)
+        for tensor in call.tensors
     }
 
     def run(rows: list[int]) -> list[Tensor]:
@@ -153,21 +130,27 @@ def _run_companies(
             key = id(tensor)
             return _take(made[key], axes[key], rows) if key in axes else made[key].clone()
 
-        args, kwargs = replaced((call.args, call.kwargs), cut)
-        return tensors_in(call.func(*args, **kwargs))
+        def resized(value: Any) -> Any:
+            is_size = isinstance(value, (tuple, list)) and value and type(value[0]) is int
+            return [len(rows), *value[1:]] if is_size and value[0] == length else value
 
-    devices = {tensor.device for tensor in given.values()}
-    with random_state_kept(devices), torch.autocast(min(on.type for on in devices), enabled=False):
+        args, kwargs = replaced((call.args, call.kwargs), cut)
+        kwargs = {name: resized(value) for name, value in kwargs.items()}
+        return tensors_in(call.func(*map(resized, args), **kwargs))
+
+    with torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        state = torch.get_rng_state()
         results = run(list(range(_ROWS))), run(_FEWER), run(_SHUFFLED)
+        is_random = not torch.equal(state, torch.get_rng_state())  # then only shapes can tell
     marks: list[Mark] = []
     for full, fewer, shuffled in zip(*results, strict=True):
         changed = [axis for axis, side in enumerate(full.shape) if side != fewer.shape[axis]]
         if len(changed) == 1 and full.shape[axis := changed[0]] == _ROWS:
             apart = agree(_take(full, axis, _FEWER), fewer)
             apart = apart and agree(_take(full, axis, _SHUFFLED), shuffled)
-            marks.append(Rows(axis, owners) if apart else call.mixed())
+            marks.append(Rows(axis, owners) if apart or is_random else call.mixed())
         else:
-            pooled = may_pool and not changed and agree(full, shuffled)
+            pooled = length is None and not changed and agree(full, shuffled)
             marks.append(Whole.STATISTIC if pooled else call.mixed())
     return marks
 
@@ -176,14 +159,14 @@ def _made_up(like: Tensor, shape: torch.Size, axis: int | None, generator: Any) 
     """Floats from 0 to 1, or zeros and ones, which nearly every function takes."""
     real = like.is_floating_point() or like.is_complex()
     if axis is None and not real:
-        return like
+        return like.cpu()
     sides = [_ROWS if number == axis else side for number, side in enumerate(shape)]
     values = torch.rand(sides, generator=generator, dtype=torch.float32, device="cpu")
     if not real:
-        values = values > 0.5
-    elif axis is not None:  # rows stay unlike even when they are averaged
+        return (values > 0.5).to(like.dtype)
+    if axis is not None:  # rows stay unlike even when they are averaged
         values.movedim(axis, -1).mul_(values.new_tensor([0.7, 0.4, 1.0, 0.55, 0.85]))
-    return values.to(like.device, torch.promote_types(like.dtype, values.dtype))
+    return values.to(torch.promote_types(like.dtype, values.dtype))
 
 
 def _take(values: Tensor, axis: int, rows: list[int]) -> Tensor:

@@ -11,15 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import fast_linear
-from .calls import EXPANSIONS, Kind, functions, in_checkpoint, kind_of, replaced, tensors_in
+from . import substitutes
+from .calls import EXPANSIONS, Call, Kind, functions, in_checkpoint, kind_of, replaced, tensors_in
 from .composites import PLANS
-from .layers import RULES
+from .layers import RULES, Layer
 from .layout import ChannelsLast
-from .rows import Mixed, Rows
+from .propagation import broadcast_rows
+from .rows import IN_ORDER, Mark, Mixed, Rows, Whole
 from .taps import Taps
-from .tracker import Tracker, Trust, broadcast_rows
-from .trials import Call, Mark, Whole
+from .tracker import Tracker, Trust
 
 _NUMBER_AS_VALUE = functions("masked_fill")
 
@@ -30,7 +30,7 @@ class Watcher(TorchFunctionMode):
     def __init__(self, tracker: Tracker, taps: Taps, native: bool, layout: ChannelsLast) -> None:
         super().__init__()
         self._tracker, self._taps, self._layout = tracker, taps, layout
-        self._linear = fast_linear.linear if native else F.linear
+        self._linear = substitutes.linear if native else F.linear
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -47,8 +47,11 @@ class Watcher(TorchFunctionMode):
             return self._composite(call)
         if kind is Kind.BROADCAST and func not in _NUMBER_AS_VALUE:
             call = self._with_copies_for_each_row(call)
-        output = self._run(call)
-        if func in EXPANSIONS and args and call.before[id(args[0])][1] is Whole.SHARED:
+        if kind is Kind.ATTENTION:
+            output = self._run(call._replace(func=substitutes.dot_product_attention))
+        else:
+            output = self._run(call)
+        if func in EXPANSIONS and args and call.mark(args[0]) is Whole.SHARED:
             return self._expansion(args[0], output)
         self._tracker.after(call, kind, output)
         return output
@@ -58,18 +61,7 @@ class Watcher(TorchFunctionMode):
 
     def _layer(self, call: Call) -> Tensor:
         layer = RULES[call.func](*call.args, **call.kwargs)
-        mark = call.before[id(layer.inputs)][1]
-        if mark is None and layer.leading_axes and self._taps.has_parameters(layer):
-            needed = Trust.ANY if layer.inputs.stride(0) else Trust.EXPANDED
-            mark = self._tracker.guess(layer.inputs, needed)
-        marks = [
-            call.before[id(tensor)][1] for tensor in call.tensors if tensor is not layer.inputs
-        ]
-        for other in marks:
-            if isinstance(other, (Rows, Mixed)) or other is Whole.STATISTIC:
-                mark = other if mark is None and other is Whole.STATISTIC else call.mixed()
-        if len(marks) < len(call.tensors) - 1 and isinstance(mark, Rows):  # its own weight
-            mark = call.mixed()
+        mark = self._rows_of(layer, call)
         reason = _why_not(mark)
         if isinstance(mark, Rows) and mark.axis is not None and mark.axis >= layer.leading_axes:
             reason = f"has the samples on axis {mark.axis} of its input, which it mixes"
@@ -86,6 +78,21 @@ class Watcher(TorchFunctionMode):
             self._layout.hand_over(computed, output)
         self._tracker.set(output, mark or (Whole.SHARED if output.requires_grad else None))
         return output
+
+    def _rows_of(self, layer: Layer, call: Call) -> Mark:
+        inputs = layer.inputs
+        others = [call.mark(tensor) for tensor in call.tensors if tensor is not inputs]
+        mark = call.mark(inputs)
+        if len(others) < len(call.tensors) - 1:  # the input is also the weight
+            others.append(mark)
+        if any(other is not None and other is not Whole.SHARED for other in others):
+            return call.mixed()
+        if layer.leading_axes and not inputs.numel():
+            return IN_ORDER  # no rows, and so no share
+        if mark is None and layer.leading_axes and self._taps.has_parameters(layer):
+            alike = not inputs.stride(0) or bool((inputs == inputs[:1]).all())
+            return self._tracker.guess(inputs, Trust.ALIKE if alike else Trust.ANY)
+        return mark
 
     def _tapped_linear(self, rows: Rows, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         arguments = [x, weight] if bias is None else [x, weight, bias]
@@ -117,11 +124,11 @@ class Watcher(TorchFunctionMode):
         rows = broadcast_rows(call, axes)
         if rows is None or rows.axis is None or _why_not(rows) or not torch.is_grad_enabled():
             return call
-        axis, marked = rows.axis, next(t for t in call.tensors if _is_rows(call, t))
+        axis, marked = rows.axis, next(t for t in call.tensors if type(call.mark(t)) is Rows)
 
         def copies(tensor: Tensor) -> Tensor:
             shape = [1] * (axes - tensor.dim()) + list(tensor.shape)
-            if call.before[id(tensor)][1] is not Whole.SHARED or shape[axis] != 1:
+            if call.mark(tensor) is not Whole.SHARED or shape[axis] != 1:
                 return tensor
             shape[axis] = marked.shape[axis - axes]
             # A tensor without axes takes on the precision of the others.
@@ -140,17 +147,13 @@ class Watcher(TorchFunctionMode):
         sides, wanted = list(zip(padded, output.shape, strict=True)), (1, self._taps.samples)
         rows = None
         if output.requires_grad and wanted in sides:
-            rows = self._tracker.guess(output, Trust.EXPANDED, axis := sides.index(wanted))
+            rows = self._tracker.guess(output, Trust.ALIKE, axis := sides.index(wanted))
         if rows is not None:
             if output.numel() != source.numel() * self._taps.samples:
                 source = output.narrow(axis, 0, 1)
             output = self._taps.on_broadcast(output, source, rows)
         self._tracker.set(output, rows or (Whole.SHARED if output.requires_grad else None))
         return output
-
-
-def _is_rows(call: Call, tensor: Tensor) -> bool:
-    return isinstance(call.before[id(tensor)][1], Rows)
 
 
 def _why_not(mark: Mark) -> str | None:

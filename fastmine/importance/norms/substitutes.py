@@ -1,8 +1,4 @@
-"""A linear layer that runs on the CPU kernel's tiles, and makes no gradient for its parameters.
-
-With AVX-512 those tiles can be twice as fast as torch's matrix product. With narrower vectors
-torch's is already near the processor's peak, and is kept.
-"""
+"""Faster forms of two of torch's functions, for the CPU passes that the norms ride on."""
 
 from typing import Any
 
@@ -12,17 +8,32 @@ from torch import Tensor, nn
 
 from ...backends import importance_native
 from ...ops.memory import has_memory, readable
-from .calls import in_checkpoint
+from ..inputs import without_autocast
+from .calls import in_checkpoint, replaced
 
 _LEAST_WORK = 2**16  # below so many multiply-adds, torch's smaller overhead counts for more
 _WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, inside `per_sample_grad_norms`."""
+    """`F.linear` on the CPU kernel's tiles, with no gradient for the parameters.
+
+    With AVX-512 those tiles can be twice as fast as torch's matrix product. With narrower vectors
+    torch's is already near the processor's peak, and is kept.
+    """
     if _WIDE_VECTORS and _is_plain(input, weight, bias) and not in_checkpoint():
         return _Linear.apply(input, weight, bias)
     return F.linear(input, weight, bias)
+
+
+def dot_product_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """In float32 for half-precision rows, whose backward pass is many times slower on a CPU."""
+    query = args[0] if args else kwargs["query"]
+    if query.itemsize > 2 or not query.is_cpu or in_checkpoint():
+        return F.scaled_dot_product_attention(*args, **kwargs)
+    args, kwargs = replaced((args, kwargs), lambda x: x.float() if x.is_floating_point() else x)
+    with without_autocast(query.device):
+        return F.scaled_dot_product_attention(*args, **kwargs).to(query.dtype)
 
 
 def _is_plain(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -60,6 +71,4 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         (weight,) = ctx.saved_tensors
-        if torch.is_grad_enabled():  # the model itself is differentiating this layer
-            return grad @ weight, None, None
         return importance_native.linear(readable(grad), weight, None, transposed=True), None, None
