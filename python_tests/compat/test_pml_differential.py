@@ -12,7 +12,7 @@ from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
 from pytorch_metric_learning.utils import common_functions, loss_and_miner_utils
 
-from fastmine.compat.pml import arrays, listing, losses, miners
+from fastmine.compat.pml import arrays, listing, long_lists, losses, miners
 
 from .comparing import assert_same, batches, random_batch
 
@@ -319,6 +319,7 @@ def test_triplets_after_the_multi_similarity_miner_match(
 def test_lists_made_in_strips_match(monkeypatch, miner, name, in_memory, on_host):
     monkeypatch.setattr(listing, "_STRIP_ENTRIES", 1)
     monkeypatch.setattr(listing, "_STRIP_ROWS", 7)
+    monkeypatch.setattr(long_lists, "_RUN", 50)
     if not on_host:  # the code that serves a GPU
         monkeypatch.setattr(torch.Tensor, "numpy", lambda tensor: tensor)
         assert isinstance(arrays.as_array(torch.ones(1)), torch.Tensor)

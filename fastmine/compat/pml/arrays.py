@@ -28,6 +28,14 @@ def repeated(array: Array, times: Array) -> Array:
     return array.repeat_interleave(times) if isinstance(array, Tensor) else array.repeat(times)
 
 
+def add_at(array: Array, places: Array, values: Array) -> None:
+    """`array[places] += values`, where a place may come more than once."""
+    if isinstance(array, Tensor):
+        array.index_add_(0, places, values)
+    else:
+        np.add.at(array, places, values)
+
+
 def true_entries(mask: Array) -> tuple[Array, Array]:
     """Their rows and columns, in row order. numpy searches one axis far faster than two."""
     (columns,) = library_of(mask).where(mask.reshape(-1))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...backends.protocol import Batch
 from ..paths import Unfusable
-from .arrays import Array, as_array, as_tensors, library_of, repeated
+from .arrays import as_array, as_tensors, library_of, repeated
 
 
 def index_columns(indices: Any, batch: Batch) -> list[Tensor]:
@@ -46,22 +46,6 @@ def with_listed(batch: Batch, *columns: Tensor) -> Batch:
 
 def with_pairs(batch: Batch, anchors: Tensor, others: Tensor, positive: bool) -> Batch:
     return with_listed(batch, anchors, others, torch.full_like(anchors, positive))
-
-
-def matrix_is_quicker(batch: Batch, pairs: int) -> bool:
-    """Whether to score this many pairs on the distance matrix, rather than one by one."""
-    (count, width), refs = batch.rows.shape, batch.refs
-    # The matrix needs a copy of constant references, which a few wide rows do not repay.
-    if refs is not None and not refs.requires_grad and width > 4 * count:
-        return False
-    return 4 * pairs > count * batch.references.shape[0]
-
-
-def count_into(matrix: Array, anchors: Tensor, others: Tensor) -> Array:
-    """How often each entry of the matrix is listed."""
-    count, width = matrix.shape
-    entries = as_array(others.add(anchors, alpha=width))
-    return library_of(entries).bincount(entries, minlength=count * width).reshape(count, width)
 
 
 def join_on_anchors(pairs: Sequence[Tensor], anchors: int) -> tuple[Tensor, ...]:

@@ -11,13 +11,12 @@ from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_pairs,
 from torch import Tensor
 
 from ...backends.protocol import Batch, PairRule, TripletRule
-from ...ops.distances import distance_matrix
 from ..passthrough import pass_through
 from ..paths import plain_number
-from .arrays import as_array, as_tensors
 from .batches import direction
 from .draws import draw_triplets
-from .indices_tuple import count_into, join_on_anchors, matrix_is_quicker, with_listed, with_pairs
+from .indices_tuple import join_on_anchors, with_listed, with_pairs
+from .long_lists import hinges_on_matrix, matrix_is_quicker
 from .loss_base import FusedLoss
 from .memory import CrossBatchMemory
 from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Pairs, Selection, one_side
@@ -125,25 +124,7 @@ class ContrastiveLoss(FusedLoss, original.ContrastiveLoss):
             pull = terms[0].compute(with_pairs(batch, a1, p, True), rules[0])
             push = terms[1].compute(with_pairs(batch, a2, n, False), rules[1])
             return pull.loss + push.loss
-        return self._score_on_matrix(batch, (a1, p, a2, n), rules[0], terms)
-
-    def _score_on_matrix(
-        self, batch: Batch, pairs: Sequence[Tensor], rule: PairRule, terms: list[Term]
-    ) -> Tensor:
-        if batch.refs is not None and not batch.refs.requires_grad:
-            # The backward pass reads them, and by then a memory may have taken its next batch.
-            batch = batch._replace(refs=batch.refs.clone())
-        matrix = distance_matrix(batch, None)
-        d, (a1, p, a2, n) = as_array(matrix.detach()), pairs
-        pull, pulls = terms[0].reduce_hinges(d - rule.positive_margin, count_into(d, a1, p), len(p))
-        push, pushes = terms[1].reduce_hinges(
-            rule.negative_margin - d, count_into(d, a2, n), len(n)
-        )
-        pulls -= pushes
-        # This sum has the loss's gradient. The loss's value then takes the place of its own.
-        loss = torch.dot(matrix.view(-1), *as_tensors(pulls.reshape(-1)))
-        loss.detach().fill_(pull + push)
-        return loss
+        return hinges_on_matrix(batch, (a1, p, a2, n), rules[0], terms)
 
     def compute_loss(
         self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Any, ref_labels: Any

@@ -3,13 +3,11 @@
 import math
 from typing import Any, NoReturn
 
-import numpy as np
 from pytorch_metric_learning import reducers
 
 from ...backends.protocol import TOTALS, Batch, PairRule, Reduction, Rule
 from ...ops.loss import Objective, Outcome, fused_loss
 from ..paths import Unfusable, has_hooks, plain_number
-from .arrays import Array, library_of
 
 _MINED, _ACTIVE = TOTALS.index("mined"), TOTALS.index("active")
 _PLAIN: dict[type, Reduction] = {reducers.MeanReducer: "mean", reducers.SumReducer: "sum"}
@@ -79,17 +77,12 @@ class Term:
             margin=rule.margin - self.low, low=max(rule.low, rule.margin - self.high)
         )
 
-    def reduce_hinges(self, excess: Array, repeats: Array, mined: int) -> tuple[Array, Array]:
-        """The reduction of each max(0, excess) taken `repeats` times, and its slopes."""
+    def divisor(self, mined: int, active: int) -> int:
+        """What the reducer divides the sum by, for costs that were added up elsewhere."""
         assert not self.is_bounded
-        slopes = library_of(excess).asarray(repeats, dtype=excess.dtype)
-        slopes *= excess > 0
-        active = int(slopes.sum())
         if self.reducer.collect_stats:
             self._record(mined, active)
-        slopes /= max({"sum": 1, "mean": mined, "mean_active": active}[self.reduction], 1)
-        with np.errstate(invalid="ignore"):  # an infinite distance is meant to give NaN
-            return (excess * slopes).sum(), slopes
+        return max({"sum": 1, "mean": mined, "mean_active": active}[self.reduction], 1)
 
     def _record(self, mined: int, active: int) -> None:
         self.reducer.losses_size = max(mined, 1)  # no terms count as one zero
