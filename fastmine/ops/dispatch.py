@@ -37,6 +37,18 @@ def _absence(name: str) -> str | None:
     return None
 
 
+@functools.cache
+def _predates_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0)
+
+
+def _absence_on(name: str, device: torch.device) -> str | None:
+    cause = _absence(name)
+    if cause is None and name == "triton" and _predates_triton(device):
+        return "Triton needs a GPU of compute capability 7.0 or newer"
+    return cause
+
+
 def _triton_interprets() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -64,16 +76,17 @@ def resolve(name: str | None, device: torch.device) -> str:
     if name is None:
         if device.type == "cpu":
             return "cpu"
-        if device.type == "cuda" and _absence("triton") is None:
+        on_gpu = device.type == "cuda"
+        cause = _absence_on("triton", device) if on_gpu else "it has no kernels for that device"
+        if cause is None:
             return "triton"
-        cause = _absence("triton") if device.type == "cuda" else "it has no kernels for that device"
         warnings.warn(
             f"fastmine is using its slow reference back end on {device.type}: {cause}. "
             'Pass backend="reference" to accept that, or move the tensors to the CPU.',
             stacklevel=2,
         )
         return "reference"
-    if (cause := _absence(name)) is not None:
+    if (cause := _absence_on(name, device)) is not None:
         raise RuntimeError(f"backend={name!r} is not available: {cause}")
     served = {"cpu": "cpu", "reference": device.type}.get(name, "cuda")
     if device.type != served and not (name == "triton" and _triton_interprets()):

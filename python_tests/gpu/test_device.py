@@ -188,6 +188,21 @@ def test_full_size_picks_under_real_rounding(name, dtype, kind, rows, width):
     torch.testing.assert_close(d[a, n], d.where(~same, torch.inf).amin(1), **close)
 
 
+@pytest.mark.parametrize("width", [100, 128])
+@pytest.mark.parametrize("name,rule", [("cuda", "hard"), ("triton", "hard"), ("triton", "sieve")])
+def test_equal_rows_stay_tied_wherever_they_lie(name, rule, width):
+    """Small integers cannot show this: they round alike whichever products the compiler fuses."""
+    rows = 600 if GPU else 20
+    kinds = torch.randint(rows // 4, (rows,), device=DEVICE)
+    points = torch.randn(rows // 4, width, dtype=torch.float64, device=DEVICE)
+    labels, unit = torch.arange(rows, device=DEVICE) % 5, F.normalize(points)
+    d = (unit[:, None] - unit).square().sum(2)[kinds][:, kinds]
+    same, other = labels[:, None] == labels, ~torch.eye(rows, dtype=torch.bool, device=DEVICE)
+    _, p, n = fastmine.mine_triplets(points[kinds], labels, backend=name)
+    assert torch.equal(p, d.where(same & other, -1).argmax(1))
+    assert torch.equal(n, d.where(~same, 9).argmin(1))
+
+
 @each_backend
 @pytest.mark.parametrize("rows", [1800, 65536])
 def test_full_size_gradient(name, rows):

@@ -14,6 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 import fastmine
 from fastmine.backends.importance import Factor
 from fastmine.backends.protocol import Batch
+from fastmine.ops import dispatch
 from python_tests.gpu.triton_cases import DEVICE
 
 pytest.importorskip("triton")
@@ -75,6 +76,17 @@ def test_a_gpu_before_ampere_gets_no_sieve(monkeypatch):
     for architecture, expected in ((75, False), (80, True)):
         monkeypatch.setattr(search, "architecture", lambda found=architecture: found)
         assert search._sieve_pays(space) is expected
+
+
+def test_a_gpu_before_volta_gets_the_reference_and_the_cause(monkeypatch):
+    """Its assembler would refuse the kernels' atomics."""
+    old, new = torch.device("cuda", 61), torch.device("cuda", 70)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: divmod(gpu.index, 10))
+    assert dispatch.resolve(None, new) == dispatch.resolve("triton", new) == "triton"
+    with pytest.warns(UserWarning, match="compute capability 7"):
+        assert dispatch.resolve(None, old) == "reference"
+    with pytest.raises(RuntimeError, match="compute capability 7"):
+        dispatch.resolve("triton", old)
 
 
 def launches(monkeypatch):
