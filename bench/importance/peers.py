@@ -87,7 +87,7 @@ def _working(tensor):
 
 
 def importance_scores(loss, x, labels):
-    x = x.detach().requires_grad_()
+    x = x.detach().to(_working(x)).requires_grad_()
     return torch.autograd.grad(loss(x, labels), x)[0].norm(dim=1)
 
 

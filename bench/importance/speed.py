@@ -24,6 +24,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "importance.md"
 HEADER = ["Case", "fastmine, ms", "Fastest peer", "Its ms", "Speed-up"]
 HALF, BFLOAT, DOUBLE = {"dtype": torch.float16}, {"dtype": torch.bfloat16}, {"dtype": torch.float64}
 ONE = {"threads": 1}
+# Compiling vmap takes up to half a minute for each case.
+COMPILED = {"CNN, 64×28×28", "ResNet with GroupNorm, 32×32×32", "BERT-like, 32×48×128"}
 
 
 def cases(*listed):
@@ -72,6 +74,7 @@ def scores():
         ("semihard, 257×4,095", "semihard", 257, 4095, 4),
         ("all, 1,000×33", "all", 1000, 33, 10, ONE),
         ("contrastive, 500×100", "contrastive", 500, 100, 250, DOUBLE),
+        ("window, 300×77", "window", 300, 77, 3, BFLOAT),
         ("hard, 5,000×129", "hard", 5000, 129, 5),
     ):
         x, labels = torch.randn(count, width, dtype=dtype), torch.randperm(count) // per_label
@@ -149,10 +152,6 @@ def norms():
         memory = [f"{peak_megabytes(calls[name]):.0f}" for name in ("fastmine", peer)]
         table.append([*row, f"{steps:.2f}", *memory])
     return table
-
-
-# Compiling vmap takes up to half a minute for each case.
-COMPILED = {"CNN, 64×28×28", "ResNet with GroupNorm, 32×32×32", "BERT-like, 32×48×128"}
 
 
 def cached():

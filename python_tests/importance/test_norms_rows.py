@@ -10,7 +10,7 @@ from torch import nn
 
 from fastmine import per_sample_grad_norms
 
-from .networks import Wired, loss, one_at_a_time, randomised
+from .networks import Wired, length, loss, one_at_a_time, randomised, trainable
 
 SAMPLES = [2, 3, 5, 6]
 
@@ -347,3 +347,68 @@ def test_group_norm_of_offset_channels_keeps_its_digits():
     found = per_sample_grad_norms(model, x, loss)
     expected = one_at_a_time(model.double(), [x.double()]).float()
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=0)
+
+
+def written_over(x, axis, order):
+    y = x.clone()
+    y[(slice(None),) * axis + (order,)] = x.sin()
+    return y
+
+
+def added_through_a_view(x, axis, order):
+    y = x.clone()
+    y.select(axis, 0).add_(x.select(axis, 1))
+    return y
+
+
+# Each keeps the shape of a cube, so that no length tells the samples' axis from the others.
+ON_A_CUBE = [
+    lambda x, axis, order: x.movedim(axis, 0),
+    lambda x, axis, order: x.transpose(axis, 2).reshape(-1).view(x.shape),
+    lambda x, axis, order: x.index_select(axis, order),
+    lambda x, axis, order: x.roll(1, axis),
+    lambda x, axis, order: x.flatten(1).roll(axis).view_as(x),
+    lambda x, axis, order: torch.cat(x.split(1, axis)[::-1], axis),
+    lambda x, axis, order: torch.stack(x.unbind(axis), int(order[0]) % 3),
+    lambda x, axis, order: x.narrow(axis, 1, 1).expand_as(x),
+    lambda x, axis, order: x * x.select(axis, 0),
+    lambda x, axis, order: x + x.transpose(axis, 1),
+    lambda x, axis, order: x.cumsum(axis),
+    lambda x, axis, order: x @ torch.ones(x.shape[1:]).triu().to(x),
+    lambda x, axis, order: x @ x.mT,
+    lambda x, axis, order: torch.tensordot(x, torch.eye(len(x)).to(x)[order], ([axis], [0])),
+    lambda x, axis, order: F.scaled_dot_product_attention(x, x, x),
+    written_over,
+    added_through_a_view,
+]
+
+
+def test_drawn_wirings_are_right_or_refused():
+    assert sum(map(is_handled_rightly, range(600))) > 200
+
+
+def is_handled_rightly(seed):
+    draw = random.Random(seed)
+    side = draw.choice([2, 3, 4, 5])
+    steps = [
+        (step, draw.randrange(3), torch.tensor(draw.sample(range(side), side)))
+        for step in draw.choices(ON_A_CUBE, k=draw.randint(1, 3))
+    ]
+
+    def rearranged(x):
+        for step, *arguments in steps:
+            x = step(x, *arguments)
+        return x
+
+    layer, x = nn.Linear(side, 2).double(), torch.randn(side, side, side).double()
+    slopes = torch.autograd.functional.jacobian(rearranged, x, vectorize=True)
+    depends = slopes.ne(0).flatten(4).any(4).any(2)  # for each row of the layer's input, and sample
+    try:
+        found = per_sample_grad_norms(Wired(lambda m, x: m.a(rearranged(x)), a=layer), x, loss)
+    except ValueError:
+        return False
+    assert depends.sum(2).eq(1).all(), seed
+    shares = (loss(layer(rearranged(x))[owned]) for owned in depends.unbind(2))
+    expected = [length(torch.autograd.grad(share, trainable(layer))) for share in shares]
+    torch.testing.assert_close(found, torch.stack(expected))
+    return True
