@@ -35,7 +35,7 @@ def _tables(results: dict) -> dict[str, Table]:
 
 
 def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:#.2g}"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 1 else f"{value:#.2g}"
 
 
 def _markdown(table: Table) -> str:

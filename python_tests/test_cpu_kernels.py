@@ -121,6 +121,21 @@ def test_a_few_queries_in_a_gallery(shape, width, normalize):
         assert normalize or not has_exact_ties(shape) or torch.equal(indices, order[:queries, :k])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["f16", "bf16"])
+def test_half_precision_is_read_exactly(dtype):
+    every_value = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    for origin in (every_value[2**15 :][:1], torch.ones(1, 1, dtype=dtype)):
+        found, expected = (
+            fastmine.pairwise_distances(origin.to(type_), every_value.to(type_), squared=False)
+            for type_ in (dtype, torch.float32)
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    x = points("random", 2001).to(dtype)
+    for queries in (3, 20, 200):
+        found, expected = (fastmine.nearest_neighbors(r[:queries], r, k=3) for r in (x, x.float()))
+        assert all(map(torch.equal, found, expected))
+
+
 @pytest.mark.parametrize("queries", [2, 20, 200])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_bad_row_deep_in_a_gallery_is_named(queries, value):

@@ -2,6 +2,7 @@
 //
 // Arrays are exactly as long as they must be, so that any overrun is seen. Each problem on small
 // integers prints a digest of its results, which every build must agree on.
+#include <bit>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -54,6 +55,14 @@ std::vector<T> make_rows(int64_t count, int64_t width, Values kind) {
   return rows;
 }
 
+template <class T>
+std::vector<uint16_t> as_bfloat16(const std::vector<T>& values) {
+  std::vector<uint16_t> halves(values.size());
+  for (size_t i = 0; i < values.size(); ++i)
+    halves[i] = std::bit_cast<uint32_t>(float(values[i])) >> 16;
+  return halves;
+}
+
 std::vector<int64_t> make_integers(int64_t count, int64_t lowest, int64_t limit) {
   std::vector<int64_t> values(count);
   for (int64_t& value : values) value = lowest + below(limit - lowest);
@@ -81,10 +90,16 @@ void try_metric_kernels(const Team& team, int64_t most_rows) {
   const auto labels = make_integers(count * std::max<int64_t>(words, 1), 0, classes);
   const auto ref_labels = make_integers(refs * std::max<int64_t>(words, 1), 0, classes);
   const auto own = make_integers(count, -1, refs);
+  const bool halved = sizeof(T) == 4 && !below(4);
+  const auto halves = as_bfloat16(rows), ref_halves = as_bfloat16(ref_rows);
   const Metric metric = Metric(below(3));
-  const Batch plain{sizeof(T) == 8,
-                    rows.data(),
-                    alone ? nullptr : ref_rows.data(),
+  const Batch plain{sizeof(T) == 8 ? Storage::kFloat64
+                    : halved       ? Storage::kBFloat16
+                                   : Storage::kFloat32,
+                    halved ? halves.data() : static_cast<const void*>(rows.data()),
+                    alone    ? nullptr
+                    : halved ? ref_halves.data()
+                             : static_cast<const void*>(ref_rows.data()),
                     count,
                     refs,
                     width,

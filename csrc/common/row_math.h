@@ -14,6 +14,7 @@ namespace fastmine {
 
 // The numbering is that of fastmine/backends/codes.py.
 enum class Metric : int { kSquared, kEuclidean, kDot };
+enum class Storage : int { kFloat64, kFloat32, kFloat16, kBFloat16 };
 enum class Reduction : int { kMean, kMeanActive, kSum, kNone };
 
 // What a triplet or pair costs, and how fast that grows with its excess over the margin.

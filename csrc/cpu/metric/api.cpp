@@ -17,10 +17,10 @@ void check_range(const int64_t* indices, int64_t count, int64_t lowest, int64_t 
   if (outside) throw std::out_of_range("an index is out of range");
 }
 
-// Calls kernel(T{}) with the type of the rows.
+// Calls kernel(T{}) with the working type.
 template <class Kernel>
 void with_type(const Batch& batch, Kernel kernel) {
-  batch.is_double ? kernel(0.0) : kernel(0.0f);
+  batch.storage == Storage::kFloat64 ? kernel(0.0) : kernel(0.0f);
 }
 
 template <class Kernel>
@@ -104,7 +104,7 @@ void distances(const Batch& batch, void* matrix, const Team& team) {
   with_type(batch, [&]<class T>(T) {
     prefer_large_pages(matrix, batch.row_count * batch.ref_count * sizeof(T));
     if (is_thin(batch)) {
-      ThinMatrix<T>(batch).write(static_cast<T*>(matrix), batch.ref_count, team);
+      ThinMatrix<T>(batch, team).write(static_cast<T*>(matrix), batch.ref_count);
     } else {
       const Points<T> points(batch, team);
       write_matrix(DistanceRows<T>(points), static_cast<T*>(matrix));

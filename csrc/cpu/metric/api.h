@@ -10,7 +10,8 @@
 namespace fastmine {
 
 struct Batch {
-  bool is_double;  // else float; the same goes for every `void*` of a call
+  Storage
+      storage;  // of the rows. Every other `void*` of a call is to doubles for doubles, else floats
   const void* rows;
   const void* refs;  // null if the rows are their own references
   int64_t row_count, ref_count, width;

@@ -13,7 +13,7 @@ using namespace fastmine;
 namespace {
 
 using Address = uintptr_t;
-using BatchFields = std::tuple<bool, Address, Address, int64_t, int64_t, int64_t, Address, Address,
+using BatchFields = std::tuple<int, Address, Address, int64_t, int64_t, int64_t, Address, Address,
                                int64_t, Address, Address, int64_t, int, bool>;
 using RuleFields = std::tuple<double, double, double, double, double, double>;
 using PickFields = std::tuple<bool, double, double, bool>;
@@ -26,9 +26,9 @@ T* at(Address address) {
 }
 
 Batch to_batch(const BatchFields& fields) {
-  const auto [is_double, rows, refs, row_count, ref_count, width, labels, ref_labels, label_words,
+  const auto [storage, rows, refs, row_count, ref_count, width, labels, ref_labels, label_words,
               self_indices, listed, listed_count, metric, normalize] = fields;
-  return {is_double,
+  return {Storage(storage),
           at(rows),
           at(refs),
           row_count,

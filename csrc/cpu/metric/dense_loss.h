@@ -230,15 +230,26 @@ class DenseLoss {
     }
   }
 
+  // A miner's list is already in the anchors' order; any other is put in it.
   void group_listed() {
     const int64_t count = batch_.listed_count, anchors = points_.anchor_count;
+    const int64_t* listed = batch_.listed;
     listed_starts_ = Buffer<int64_t>(anchors + 1, 0);
-    partners_ = Buffer<Partners>(count);
-    for (int64_t i = 0; i < count; ++i) ++listed_starts_[batch_.listed[i]];
+    partners_ = listed + count;
+    if (std::is_sorted(listed, listed + count)) {
+      for (int64_t a = 1; a <= anchors; ++a) {
+        listed_starts_[a] =
+            std::lower_bound(listed + listed_starts_[a - 1], listed + count, a) - listed;
+      }
+      return;
+    }
+    partners_ = sorted_partners_ = Buffer<int64_t>(2 * count);
+    for (int64_t i = 0; i < count; ++i) ++listed_starts_[listed[i]];
     std::partial_sum(listed_starts_ + 0, listed_starts_ + anchors + 1, listed_starts_ + 0);
     for (int64_t i = 0; i < count; ++i) {
       const Item item = listed_item(batch_, i);
-      partners_[--listed_starts_[item.anchor]] = {int32_t(item.first), int32_t(item.last)};
+      const int64_t place = --listed_starts_[item.anchor];
+      sorted_partners_[place] = item.first, sorted_partners_[count + place] = item.last;
     }
   }
 
@@ -250,7 +261,7 @@ class DenseLoss {
       T* weights = work.anchors.weights(r);
       Tally tally;
       for (int64_t i = listed_starts_[anchor]; i < listed_starts_[anchor + 1]; ++i) {
-        const auto [one, last] = partners_[i];
+        const int64_t one = partners_[i], last = partners_[batch_.listed_count + i];
         if (objective_.mining == Mining::kPairs) {
           weights[one] += output_.weight(anchor) * pair_costs_.add_one(last, d[one], tally);
         } else {
@@ -260,10 +271,6 @@ class DenseLoss {
       work.tallies[r] = tally;
     }
   }
-
-  struct Partners {
-    int32_t first, last;
-  };
 
   const Batch& batch_;
   const Points<T>& points_;
@@ -275,8 +282,9 @@ class DenseLoss {
   // Each pair counts in both orders. Where both weigh the same, half the work is done and doubled:
   // a triangle of the matrix, or else the pulls on its rows alone.
   const bool symmetric_, triangular_;
-  Buffer<int64_t> listed_starts_;  // by anchor
-  Buffer<Partners> partners_;
+  Buffer<int64_t> listed_starts_;      // by anchor
+  const int64_t* partners_ = nullptr;  // the list's other two columns, in the anchors' order
+  Buffer<int64_t> sorted_partners_;
 };
 
 }  // namespace fastmine

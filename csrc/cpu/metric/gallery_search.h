@@ -10,6 +10,7 @@
 #include "api.h"
 #include "cpu/buffer.h"
 #include "cpu/tile.h"
+#include "cpu/widen.h"
 #include "neighbor.h"
 #include "point.h"
 
@@ -32,12 +33,13 @@ class GallerySearch {
         width_(batch.width),
         stride_(round_up(width_, kLanes<T>)),
         trusted_(1 - (width_ + 4 * kChain) * kRounding),
+        query_rows_(batch.rows, batch.storage, count_ * width_, Team{}),
         queries_(count_),
         squares_(count_),
         centre_(stride_, T(0)),
         panels_(round_up(count_, kPanel) * width_) {
     for (int64_t q = 0; q < count_; ++q) {
-      queries_[q] = point(batch.rows, q);
+      queries_[q] = point(query_rows_.data, q);
       each_vector<kLanes<T>>(width_, [&](int64_t i, int64_t n) {
         store(centre_ + i, load(centre_ + i) + queries_[q].template at<T>(i, n) / T(count_));
       });
@@ -93,8 +95,8 @@ class GallerySearch {
     std::vector<T> bars;          // a row is ruled out if trusted·|w|² − 2z·w is above this
   };
 
-  Point<T> point(const void* rows, int64_t row) const {
-    return Point<T>::of(static_cast<const T*>(rows) + row * width_, width_, batch_.normalize);
+  Point<T> point(const T* rows, int64_t row) const {
+    return Point<T>::of(rows + row * width_, width_, batch_.normalize);
   }
 
   // Writes u − centre, and returns the trusted part of its square.
@@ -111,14 +113,17 @@ class GallerySearch {
 
   // Returns how many pairs had to be measured.
   int64_t search(int64_t begin, int64_t end, Best& best) {
-    Buffer<T> centred(kTileRows * stride_);
+    Buffer<T> centred(kTileRows * stride_), scratch(is_half(batch_.storage) * kTileRows * stride_);
     int64_t measured = 0;
     for (int64_t top = begin; top < end && in_range_; top += kTileRows) {
+      const int64_t height = std::min<int64_t>(kTileRows, end - top);
+      const T* stored =
+          elements(batch_.refs, batch_.storage, top * width_, height * width_, scratch.data());
       Point<T> points[kTileRows];
       const T* rows[kTileRows];
       T squares[kTileRows];
       for (int r = 0; r < kTileRows; ++r)
-        points[r] = point(batch_.refs, std::min(top + r, end - 1));
+        points[r] = point(stored, std::min<int64_t>(r, height - 1));
       for (int r = 0; r < kTileRows; ++r) {
         rows[r] = centred + r * stride_;
         squares[r] = centre(points[r], centred + r * stride_);
@@ -128,7 +133,7 @@ class GallerySearch {
         with_count<kTileVectors>(ceil_div(count_ - first, kLanes<T>), [&](auto vectors) {
           sift<vectors>(rows, squares, first, best, possible);
         });
-        for (int r = 0; r < std::min<int64_t>(kTileRows, end - top); ++r) {
+        for (int r = 0; r < height; ++r) {
           each_bit(possible[r],
                    [&](int bit) { ++measured, measure(first + bit, top + r, points[r], best); });
         }
@@ -172,6 +177,7 @@ class GallerySearch {
   const Batch& batch_;
   const int64_t k_, count_, width_, stride_;
   const double trusted_;  // the share of |z|² + |w|² that rounding cannot have added to a pair
+  const Widened<T> query_rows_;
   Buffer<Point<T>> queries_;
   Buffer<T> squares_, centre_, panels_;
   std::atomic<bool> in_range_ = true;

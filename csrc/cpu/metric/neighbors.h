@@ -103,7 +103,7 @@ template <class T, class Found>
 bool find_thin_neighbors(const Batch& batch, int64_t k, const Team& team, Found found) {
   const int64_t count = batch.row_count, length = round_up(batch.ref_count, kLanes<T>);
   Buffer<T> matrix(count * length);
-  if (!ThinMatrix<T>(batch).write(matrix, length, team)) return false;
+  if (!ThinMatrix<T>(batch, team).write(matrix, length)) return false;
   auto select = [&](int64_t begin, int64_t end, int) {
     RowNeighbors<T> nearest(length, k);
     for (int64_t a = begin; a < end; ++a) {

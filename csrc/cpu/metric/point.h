@@ -19,10 +19,10 @@ constexpr int64_t kChain = 64;
 
 // Σ a·b over a row, where terms(start, count) gives a vector of each.
 template <class W = double, class Terms>
-__attribute__((flatten)) FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
-  auto sum_part = [&](int64_t first, int64_t length) {
+FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
+  auto sum_part = [&](int64_t first, int64_t length) FASTMINE_INLINE_LAMBDA {
     Vec<W> sum{}, other{};  // two chains, to hide the latency of an addition
-    each_vector<kLanes<W>>(length, [&](int64_t start, int64_t count) {
+    each_vector<kLanes<W>>(length, [&](int64_t start, int64_t count) FASTMINE_INLINE_LAMBDA {
       const auto [a, b] = terms(first + start, count);
       sum = std::exchange(other, fma(a, b, sum));
     });
@@ -39,7 +39,7 @@ __attribute__((flatten)) FASTMINE_INLINE double sum_products(int64_t width, Term
 
 template <class W = double, class Term>
 FASTMINE_INLINE double sum_squares(int64_t width, Term term) {
-  return sum_products<W>(width, [&](int64_t start, int64_t count) {
+  return sum_products<W>(width, [&](int64_t start, int64_t count) FASTMINE_INLINE_LAMBDA {
     const Vec<W> value = term(start, count);
     return std::pair(value, value);
   });
@@ -67,8 +67,9 @@ struct Point {
 
 template <class W, class T>
 FASTMINE_INLINE double squared_distance(Point<T> a, Point<T> b, int64_t width) {
-  return sum_squares<W>(
-      width, [&](int64_t i, int64_t n) { return a.template at<W>(i, n) - b.template at<W>(i, n); });
+  return sum_squares<W>(width, [&](int64_t i, int64_t n) FASTMINE_INLINE_LAMBDA {
+    return a.template at<W>(i, n) - b.template at<W>(i, n);
+  });
 }
 
 // The squared distances that floats get right to 4e-6. A difference of raw rows is rounded once,

@@ -1,6 +1,7 @@
 // A batch's points, by slot, with their centre and the exact distances and pulls between them.
 #pragma once
 
+#include "cpu/widen.h"
 #include "point.h"
 #include "relations.h"
 
@@ -21,8 +22,8 @@ class Points : public Relations {
         metric(batch.metric),
         normalize(batch.normalize),
         team(whole_team.sized_for(work_of(batch))),
-        rows_(static_cast<const T*>(batch.rows)),
-        refs_(alone ? rows_ : static_cast<const T*>(batch.refs)),
+        rows_(batch.rows, batch.storage, anchor_count * width, team),
+        refs_(batch.refs, batch.storage, alone ? 0 : ref_count * width, team),
         points_(slot_count),
         centre_(round_up(width, kLanes<T>), 0.0),
         rounded_centre_(round_up(width, kLanes<T>), T(0)) {
@@ -118,7 +119,7 @@ class Points : public Relations {
     const int samples = ref_count >= 8 * kMost ? kMost : ref_count >= 32 ? 9 : 3;
     Point<T> sample[kMost];
     for (int s = 0; s < samples; ++s) {
-      sample[s] = make_point(refs_ + (2 * s + 1) * ref_count / (2 * samples) * width);
+      sample[s] = make_point(references() + (2 * s + 1) * ref_count / (2 * samples) * width);
     }
     each_vector<kDoubles>(width, [&](int64_t start, int64_t count) {
       Vec<double> values[kMost];
@@ -153,7 +154,8 @@ class Points : public Relations {
       std::fill_n(sums, padded, W(0));
       for (int64_t slot = begin; fresh && slot < end; ++slot) {
         if (!holds_row(slot)) continue;
-        points_[slot] = make_point((slot < ref_count ? refs_ : rows_) + row_of[slot] * width);
+        points_[slot] =
+            make_point((slot < ref_count ? references() : rows_.data) + row_of[slot] * width);
       }
       for (int64_t slot = begin; slot < end; ++slot) {
         if (!holds_row(slot)) continue;
@@ -193,7 +195,9 @@ class Points : public Relations {
     return finite && fits && spread_out && 4 * largest_square < kMostFloatSquare;
   }
 
-  const T *rows_, *refs_;
+  const T* references() const { return alone ? rows_.data : refs_.data; }
+
+  const Widened<T> rows_, refs_;
   Buffer<Point<T>> points_;
   Buffer<double> centre_;
   Buffer<T> rounded_centre_;

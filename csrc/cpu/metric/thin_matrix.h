@@ -7,6 +7,7 @@
 #include "api.h"
 #include "cpu/buffer.h"
 #include "cpu/tile.h"
+#include "cpu/widen.h"
 #include "point.h"
 
 namespace fastmine {
@@ -20,26 +21,32 @@ inline bool is_thin(const Batch& batch) {
 template <class T>
 class ThinMatrix {
  public:
-  explicit ThinMatrix(const Batch& batch)
+  ThinMatrix(const Batch& batch, const Team& team)
       : batch_(batch),
+        team_(team),
         few_anchors_(batch.row_count <= batch.ref_count),
         few_count_(std::min(batch.row_count, batch.ref_count)),
         many_count_(std::max(batch.row_count, batch.ref_count)),
         many_(side(!few_anchors_)),
+        few_rows_(side(few_anchors_), batch.storage, few_count_ * batch.width, team),
         few_(few_count_) {
-    for (int64_t i = 0; i < few_count_; ++i) few_[i] = point(side(few_anchors_), i);
+    for (int64_t i = 0; i < few_count_; ++i) few_[i] = point(few_rows_.data, i);
   }
 
   // Writes d(i, j) to out[i·stride + j]. Returns false if a distance was not finite.
-  bool write(T* out, int64_t stride, const Team& whole_team) {
+  bool write(T* out, int64_t stride) {
     const double work = double(many_count_) * (few_count_ + 4) * (batch_.width + 32);
     const int64_t step = round_up(ceil_div(1 << 15, batch_.width + 32), kLanes<T>);
     auto write_range = [&](int64_t begin, int64_t end, int) {
+      const int64_t width = batch_.width;
+      Buffer<T> scratch(is_half(batch_.storage) * kLanes<T> * width);
       each_vector<kLanes<T>>(end - begin, [&](int64_t offset, int64_t count) {
-        write_group(begin + offset, count, out, stride);
+        const int64_t first = begin + offset;
+        write_group(elements(many_, batch_.storage, first * width, count * width, scratch.data()),
+                    first, count, out, stride);
       });
     };
-    whole_team.sized_for(work / 2).run_ranges(many_count_, step, write_range, 0, 0.9);
+    team_.sized_for(work / 2).run_ranges(many_count_, step, write_range, 0, 0.9);
     return finite_;
   }
 
@@ -47,19 +54,19 @@ class ThinMatrix {
   using V = Vec<T>;
   static constexpr int kTogether = std::min(4, kLanes<T>);
 
-  const T* side(bool anchors) const {
-    return static_cast<const T*>(anchors || !batch_.refs ? batch_.rows : batch_.refs);
+  const void* side(bool anchors) const {
+    return anchors || !batch_.refs ? batch_.rows : batch_.refs;
   }
 
   Point<T> point(const T* rows, int64_t row) const {
     return Point<T>::of(rows + row * batch_.width, batch_.width, batch_.normalize);
   }
 
-  void write_group(int64_t first, int64_t count, T* out, int64_t stride) {
+  void write_group(const T* rows, int64_t first, int64_t count, T* out, int64_t stride) {
     Point<T> group[kLanes<T>];
     uint32_t unfit = 0;
     for (int r = 0; r < kLanes<T>; ++r) {
-      group[r] = point(many_, first + std::min<int64_t>(r, count - 1));
+      group[r] = point(rows, std::min<int64_t>(r, count - 1));
       if (batch_.normalize) unfit |= uint32_t{!group[r].scale_fits_float()} << r;
     }
     // Rows narrower than a vector are turned on their side, so that every lane has work.
@@ -68,7 +75,7 @@ class ThinMatrix {
     if (narrow) {
       V scales = splat(T(1));
       for (int r = 0; batch_.normalize && r < kLanes<T>; ++r) scales[r] = group[r].scale;
-      transpose_block(group[0].x, batch_.width, count, batch_.width,
+      transpose_block(rows, batch_.width, count, batch_.width,
                       [&](int k, V column) { columns[k] = column * scales; });
     }
     for (int64_t i = 0; i < few_count_; ++i) {
@@ -133,9 +140,11 @@ class ThinMatrix {
   }
 
   const Batch& batch_;
+  const Team& team_;
   const bool few_anchors_;
   const int64_t few_count_, many_count_;
-  const T* many_;
+  const void* many_;
+  const Widened<T> few_rows_;
   Buffer<Point<T>> few_;
   std::atomic<bool> finite_ = true;
 };
