@@ -4,7 +4,7 @@ IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 OLDEST_TRITON := .venv/triton-3.6
 
-.PHONY: setup demo test lint bench sanitize mutate gpu-compile gpu-check
+.PHONY: setup demo test lint bench bench-core bench-compat bench-importance bench-training sanitize mutate gpu-compile gpu-check
 
 setup: .venv/installed
 
@@ -26,10 +26,24 @@ lint: setup
 	find csrc python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format --dry-run --Werror
 	$(BIN)/mypy
 
-bench: setup
+# One at a time, even under make -j.
+bench:
+	$(MAKE) -j1 bench-core bench-compat bench-importance bench-training
+
+bench-core: setup
 	mkdir -p build
 	$(IN_VENV) MALLOC_ARENA_MAX=1 pytest -q bench/test_operations.py --benchmark-quiet --disable-warnings --benchmark-json build/bench.json
 	$(BIN)/python -m bench.report build/bench.json
+
+bench-compat: setup
+	$(IN_VENV) MALLOC_ARENA_MAX=1 pytest -q bench/compat
+
+bench-importance: setup
+	$(IN_VENV) python -m bench.importance.speed
+
+bench-training: setup
+	$(IN_VENV) python -m bench.training.commands
+	$(IN_VENV) python -m bench.training.peers
 
 sanitize: setup
 	$(IN_VENV) python -m tools.sanitize
@@ -45,4 +59,4 @@ gpu-compile: setup $(OLDEST_TRITON)
 
 # GPU machines often have no network, so this uses the machine's own Python and torch.
 gpu-check:
-	$(PYTHON) -m tools.gpu_check
+	$(PYTHON) -m tools.gpu_check $(ARGS)

@@ -76,6 +76,47 @@ def loss(
     return Case(table, name, contenders, threads)
 
 
+def form(name: str, shape: tuple[int, int, int]) -> Case:
+    """The other ways to call a loss."""
+
+    def build(contender: str) -> Call:
+        x, labels = batch(*shape)
+        count = len(x)
+        weights, (a, p, n) = torch.rand(count), torch.randint(count, (3, 4 * count))
+        tags = torch.rand(count, 80) < 0.03
+        ours, theirs, others = {
+            "module": (fastmine.TripletLoss(), peers.hard_by_hand, [labels]),
+            "weighted anchors": (
+                lambda x, y: fastmine.triplet_loss(x, y, reduction="none") @ weights,
+                lambda x, y: peers.hard_per_anchor_by_hand(x, y) @ weights,
+                [labels],
+            ),
+            "multi-hot": (
+                fastmine.triplet_loss,
+                peers.hard_by_hand,
+                [tags if contender == OURS else tags.float()],
+            ),
+            "listed triplets": (
+                lambda x, *t: fastmine.triplet_loss(x, triplets=t),
+                peers.listed_triplets_by_hand,
+                [a, p, n],
+            ),
+            "listed pairs": (
+                lambda x, *t: fastmine.contrastive_loss(x, pairs=t),
+                peers.listed_pairs_by_hand,
+                [a, p, n % 2 == 0],
+            ),
+        }[name]
+        if contender == MATMUL:
+            return _matmul(x)
+        return _step(
+            ours if contender == OURS else theirs, x, *others, compile=contender == COMPILED
+        )
+
+    contenders = {name: functools.partial(build, name) for name in (OURS, MATMUL, EAGER, COMPILED)}
+    return Case("forms", f"{name} {shape[0]}×{shape[1]}", contenders)
+
+
 def bank(anchors: int, references: int) -> Case:
     def build(contender: str) -> Call:
         rows, owners = batch(references, 128, 16)
@@ -111,6 +152,25 @@ def neighbours(rows: int, width: int, k: int) -> Case:
     )
 
 
+def gallery(queries: int, rows: int, width: int, kind: str = "random") -> Case:
+    """The peers' index and squared lengths are made beforehand; fastmine keeps nothing."""
+
+    def build(contender: str) -> Call:
+        x, y = batch(rows + queries, width, 1, kind)[0].split([queries, rows])
+        if contender == "Faiss":
+            return functools.partial(peers.faiss_index(y).search, x.float().numpy(), 10)
+        if contender == EAGER:
+            half_lengths = y.square().sum(1) / -2
+            return lambda: torch.addmm(half_lengths, x, y.T).topk(10)
+        return (
+            _matmul(x, y) if contender == MATMUL else lambda: fastmine.nearest_neighbors(x, y, k=10)
+        )
+
+    contenders = {name: functools.partial(build, name) for name in (OURS, MATMUL, EAGER, "Faiss")}
+    name = ", ".join([f"10 nearest, {queries} among {rows}×{width}", *[kind] * (kind != "random")])
+    return Case("search", name, contenders)
+
+
 def mining(rows: int, width: int, per_label: int) -> Case:
     shape = rows, width, per_label
     return search(
@@ -118,20 +178,25 @@ def mining(rows: int, width: int, per_label: int) -> Case:
     )
 
 
-def distances(rows: int, width: int) -> Case:
-    def build(function: Callable[[Tensor], Tensor] | None) -> Call:
-        x, upstream = batch(rows, width, 1)[0], torch.randn(rows, rows)
+def distances(rows: int, width: int, others: int = 0) -> Case:
+    def build(function: Callable[..., Tensor] | None) -> Call:
+        sides = [batch(count, width, 1)[0] for count in (rows, others) if count]
         if function is None:
-            return _matmul(x)
-        return lambda: torch.autograd.grad(function(x.requires_grad_()), x, upstream)
+            return _matmul(*sides)
+        sides, upstream = (
+            [side.requires_grad_() for side in sides],
+            torch.randn(rows, others or rows),
+        )
+        return lambda: torch.autograd.grad(function(*sides), sides, upstream)
 
     functions = {
         OURS: functools.partial(fastmine.pairwise_distances, squared=False),
         MATMUL: None,
-        "cdist": lambda x: torch.cdist(x, x),
+        "cdist": lambda *sides: torch.cdist(sides[0], sides[-1]),
     }
     contenders = {name: functools.partial(build, f) for name, f in functions.items()}
-    return Case("distances", f"distances {rows}×{width}", contenders)
+    name = f"distances {rows}×{width}" + f" to {others} others" * bool(others)
+    return Case("distances", name, contenders)
 
 
 FACENET = (1800, 128, 40)
@@ -140,6 +205,7 @@ _LIBRARIES = {"semihard": (ST,), "window": (PML,), "all": (PML,), "contrastive":
 _HARD_SHAPES = [(64, 400, 6), (256, 128, 4), FACENET, (2048, 768, 4), (8192, 128, 8)]
 _SWEEP_SHAPES = [(8, 16, 2), (32, 2048, 4), (96, 128, 4), (200, 33, 100), (700, 4096, 4)]
 _SWEEP_SHAPES += [(2001, 2, 3), (1800, 16, 40), (3000, 47, 2), (2500, 255, 1250)]
+_FORMS = ["module", "weighted anchors", "multi-hot", "listed triplets", "listed pairs"]
 _KINDS = ["tight classes", "two tight clusters", "equal rows", "float64", "float16", "bfloat16"]
 
 # The multiply-adds in some cases' matrix products, for the table of limits.
@@ -151,7 +217,7 @@ PRODUCTS = {
     "hard loss, 256 anchors against 65536×128": ("int16", 256 * 65_536 * 128),
     "semihard 1800×128, 40 per label": ("float32", 1800**2 * 128),
     "all 1800×128, 40 per label": ("float32", 1800**2 * 128 * 3),
-    "contrastive 1800×128, 40 per label": ("float32", 1800**2 * 128),
+    "contrastive 1800×128, 40 per label": ("float32", 1800**2 * 128 / 2),
     "distances 2048×768": ("float32", 2048**2 * 768 * 1.5),
 }
 
@@ -166,9 +232,16 @@ CASES = [
     neighbours(2000, 128, 100),
     neighbours(10_000, 768, 10),
     neighbours(20_000, 3, 5),
+    neighbours(100, 128, 5),
+    *[gallery(queries, 100_000, 128) for queries in (1, 16, 100)],
+    gallery(16, 100_000, 128, "bfloat16"),
+    gallery(8, 20_000, 768),
+    mining(64, 128, 4),
     mining(20_000, 128, 20),
     bank(256, 65_536),
+    *[form(name, shape) for name in _FORMS for shape in [(128, 128, 4), (2000, 257, 8)]],
     *[distances(*shape) for shape in [(64, 400), (256, 128), (1800, 128), (2048, 768), (4000, 7)]],
+    distances(300, 129, 2000),
     *[loss("sweep", "hard", shape) for shape in _SWEEP_SHAPES],
     *[loss("sweep", "hard", FACENET, kind=kind) for kind in _KINDS],
     loss("sweep", "hard", FACENET, threads=1),

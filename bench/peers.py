@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,19 +33,34 @@ def _masks(labels: Tensor) -> tuple[Tensor, Tensor]:
     return same & (index[:, None] != index[None]), ~same
 
 
-def _gathered_hinge(unit: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
+def _hinges(unit: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
     gap = (unit - negatives).square().sum(1) - (unit - positives).square().sum(1)
-    return (MARGIN - gap).relu().mean()
+    return (MARGIN - gap).relu()
 
 
-def hard_by_hand(x: Tensor, labels: Tensor) -> Tensor:
+def hard_per_anchor_by_hand(x: Tensor, labels: Tensor) -> Tensor:
     """Mines without a graph, then differentiates only the gathered rows."""
     unit = F.normalize(x)
     with torch.no_grad():
-        similarity, same = unit @ unit.T, labels[:, None] == labels[None]
+        same = labels[:, None] == labels[None] if labels.dim() == 1 else labels @ labels.T > 0
+        similarity = unit @ unit.T
         farthest = similarity.masked_fill(~same, math.inf).argmin(1)
         nearest = similarity.masked_fill(same, -math.inf).argmax(1)
-    return _gathered_hinge(unit, unit[farthest], unit[nearest])
+    return _hinges(unit, unit[farthest], unit[nearest])
+
+
+def hard_by_hand(x: Tensor, labels: Tensor) -> Tensor:
+    return hard_per_anchor_by_hand(x, labels).mean()
+
+
+def listed_triplets_by_hand(x: Tensor, *triplets: Tensor) -> Tensor:
+    unit = F.normalize(x)
+    return _hinges(*(unit.index_select(0, rows) for rows in triplets)).mean()
+
+
+def listed_pairs_by_hand(x: Tensor, first: Tensor, second: Tensor, similar: Tensor) -> Tensor:
+    d = F.pairwise_distance(x.index_select(0, first), x.index_select(0, second))
+    return torch.where(similar, d, (1 - d).relu()).square().mean() / 2
 
 
 def hard_against_bank_by_hand(x: Tensor, labels: Tensor, bank: Tensor, owners: Tensor) -> Tensor:
@@ -53,7 +69,7 @@ def hard_against_bank_by_hand(x: Tensor, labels: Tensor, bank: Tensor, owners: T
         similarity, same = unit @ bank.T, labels[:, None] == owners[None]
         farthest = similarity.masked_fill(~same, math.inf).argmin(1)
         nearest = similarity.masked_fill(same, -math.inf).argmax(1)
-    return _gathered_hinge(unit, bank[farthest], bank[nearest])
+    return _hinges(unit, bank[farthest], bank[nearest]).mean()
 
 
 def _sorted_negatives(x: Tensor, labels: Tensor, most: int) -> tuple[Tensor, ...]:
@@ -155,12 +171,16 @@ def chunked_top_k(x: Tensor, k: int, chunk: int = 256) -> Tensor:
     return torch.cat(found)
 
 
-def faiss_top_k(x: Tensor, k: int) -> object:
+def faiss_index(x: Tensor) -> Any:
     import faiss
 
     index = faiss.IndexFlatL2(x.shape[1])
-    index.add(x.numpy())
-    return index.search(x.numpy(), k + 1)  # each row finds itself first
+    index.add(x.float().numpy())
+    return index
+
+
+def faiss_top_k(x: Tensor, k: int) -> object:
+    return faiss_index(x).search(x.numpy(), k + 1)  # each row finds itself first
 
 
 def chunked_mining(x: Tensor, labels: Tensor, chunk: int = 256) -> Tensor:
