@@ -19,7 +19,7 @@ constexpr int64_t kChain = 64;
 
 // Σ a·b over a row, where terms(start, count) gives a vector of each.
 template <class W = double, class Terms>
-FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
+FASTMINE_INLINE W sum_products(int64_t width, Terms terms) {
   auto sum_part = [&](int64_t first, int64_t length) FASTMINE_INLINE_LAMBDA {
     Vec<W> sum{}, other{};  // two chains, to hide the latency of an addition
     each_vector<kLanes<W>>(length, [&](int64_t start, int64_t count) FASTMINE_INLINE_LAMBDA {
@@ -28,8 +28,8 @@ FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
     });
     return lane_sum(sum + other);
   };
-  if constexpr (sizeof(W) == 8) return sum_part(0, width);
   constexpr int64_t kPart = 2 * kChain * kLanes<W>;
+  if (sizeof(W) == 8 || width <= kPart) [[likely]] return sum_part(0, width);
   double total = 0;
   for (int64_t first = 0; first < width; first += kPart) {
     total += sum_part(first, std::min(kPart, width - first));
@@ -38,7 +38,7 @@ FASTMINE_INLINE double sum_products(int64_t width, Terms terms) {
 }
 
 template <class W = double, class Term>
-FASTMINE_INLINE double sum_squares(int64_t width, Term term) {
+FASTMINE_INLINE W sum_squares(int64_t width, Term term) {
   return sum_products<W>(width, [&](int64_t start, int64_t count) FASTMINE_INLINE_LAMBDA {
     const Vec<W> value = term(start, count);
     return std::pair(value, value);
