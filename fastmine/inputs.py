@@ -131,12 +131,12 @@ def _check_sides(
 
 def _check_labels(name: str, labels: Tensor, rows_name: str, rows: Tensor) -> None:
     check_tensor(name, labels, rows.device)
-    dimensions = labels.dim()
-    if dimensions != 1 and (dimensions != 2 or labels.shape[1] < 2):
+    shape, dtype = labels.shape, labels.dtype
+    if len(shape) != 1 and (len(shape) != 2 or shape[1] < 2):
         raise ValueError(
-            f"{name} has shape {tuple(labels.shape)}; give one integer per row (1-d), "
+            f"{name} has shape {tuple(shape)}; give one integer per row (1-d), "
             "or a multi-hot matrix with a column for each of two or more classes"
         )
-    if labels.is_complex() or (dimensions == 1 and labels.is_floating_point()):
-        raise TypeError(f"{name} has dtype {labels.dtype}; class labels must be integers")
+    if dtype.is_complex or (len(shape) == 1 and dtype.is_floating_point):
+        raise TypeError(f"{name} has dtype {dtype}; class labels must be integers")
     check_length(name, labels, rows_name, rows)

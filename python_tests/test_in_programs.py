@@ -1,6 +1,7 @@
 """The library inside real programs: threads, workers, copies, long runs, interrupts, memory."""
 
 import copy
+import inspect
 import os
 import pickle
 import signal
@@ -14,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import fastmine
+from fastmine import options
 from python_tests.cases import RULES, value_and_gradients
 
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -172,3 +174,24 @@ def test_flushing_subnormals_changes_nothing():
     finally:
         torch.set_flush_denormal(False)
     assert len(anchors) == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "parse", "others"),
+    [
+        (
+            fastmine.triplet_loss,
+            options.triplet_options,
+            [fastmine.TripletLoss, fastmine.mine_triplets],
+        ),
+        (fastmine.contrastive_loss, options.contrastive_options, [fastmine.ContrastiveLoss]),
+    ],
+    ids=["triplet", "contrastive"],
+)
+def test_every_signature_has_the_same_defaults(function, parse, others):
+    defaults = function.__kwdefaults__
+    for other in (parse, *others):
+        own = {name: p.default for name, p in inspect.signature(other).parameters.items()}
+        shared = own.keys() & defaults.keys()
+        assert "margin" in shared
+        assert {name: own[name] for name in shared} == {name: defaults[name] for name in shared}

@@ -179,7 +179,7 @@ void try_metric_kernels(const Team& team, int64_t most_rows) {
 template <class T>
 void try_importance_kernels(const Team& team) {
   const Values kind = one_of({kGrid, kSpecial});
-  const int64_t samples = 1 + below(20), groups = 1 + below(2), length = 1 + below(80);
+  const int64_t samples = 1 + below(20), groups = 1 + below(2), length = 1 + below(one_of({2, 80}));
   std::vector<T> data[2], results(samples);
   std::vector<int64_t> positions[2], features[2];
   Factor factors[2];
@@ -192,14 +192,35 @@ void try_importance_kernels(const Team& team) {
     factors[side] = {data[side].data(),      groups * length * width, length * width,
                      positions[side].data(), features[side].data(),   width};
   }
-  outer_product_norms(team, {factors[0], factors[1], samples, groups, length, bool(below(2)), 0.01},
-                      results.data());
+  const bool gram = below(2), biased = below(2);
+  add_outer_product_norms(
+      team, {factors[0], factors[1], samples, groups, length, gram, biased, 0.01}, results.data());
   print_digest(kind == kGrid, results);
 
-  const int64_t classes = 1 + below(one_of({12, 3000}));
+  const int64_t outputs = 1 + below(length);
+  const auto bias = make_rows<T>(1, outputs, kind);
+  std::vector<T> products(length * outputs);
+  linear(team, factors[0], length, factors[0], outputs, biased ? bias.data() : nullptr,
+         products.data());
+  print_digest(kind == kGrid, products);
+
+  const int64_t channels = groups * (1 + below(40));
+  const auto inputs = make_rows<T>(samples, length * channels, kind);
+  const auto grads = make_rows<T>(samples, length * channels, kind);
+  results.assign(samples, 0);
+  add_scale_norms(team, {samples, length, channels, gram ? groups : 0, true, biased, 0.01},
+                  inputs.data(), grads.data(), results.data());
+  print_digest(kind == kGrid, results);
+
+  const int64_t classes = 1 + below(one_of({12, 250, 3000}));
   const auto logits = make_rows<T>(samples, classes, kind);
-  classifier_scores(team, logits.data(), make_integers(samples, 0, classes).data(), samples,
-                    classes, results.data());
+  const auto targets = make_integers(samples, kind == kGrid ? 0 : -2, classes);
+  // Floats may also be read as twice as many rows of either 16-bit type, of which half are used.
+  const Storage narrow = kind == kGrid
+                             ? Storage::kFloat32
+                             : one_of({Storage::kFloat32, Storage::kFloat16, Storage::kBFloat16});
+  classifier_scores(team, sizeof(T) == 8 ? Storage::kFloat64 : narrow, logits.data(),
+                    targets.data(), samples, classes, results.data());
   print_digest(kind == kGrid, results);
 }
 

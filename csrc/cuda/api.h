@@ -8,9 +8,6 @@
 
 namespace fastmine::cuda {
 
-// The numbering is that of _ELEMENTS in fastmine/backends/cuda.py.
-enum class Element : int { kFloat64, kFloat32, kFloat16, kBFloat16 };
-
 struct Queue {
   int device;
   void* stream;
@@ -18,7 +15,7 @@ struct Queue {
 
 struct Batch {
   const void* rows;
-  Element element;
+  Storage storage;
   const int64_t* labels;
   bool normalize;
 };
@@ -38,7 +35,7 @@ struct Loss {
 
 struct Logits {
   const void* values;
-  Element element;
+  Storage storage;
   const int64_t* targets;
   int64_t rows;
   int64_t classes;

@@ -8,7 +8,7 @@ namespace fastmine::cuda {
 namespace {
 
 void bound_scores(const Batch& batch, const Workspace& space, Queue queue) {
-  with_type(batch.element, [&](auto element) {
+  with_type(batch.storage, [&](auto element) {
     launch(prepare_rows<decltype(element)>, space.padded_rows / kWarps, kThreads, queue,
            PrepareArguments{batch, space});
   });
@@ -20,7 +20,7 @@ void bound_scores(const Batch& batch, const Workspace& space, Queue queue) {
 void require_driver() { check_driver(); }
 
 void batch_hard_loss(const Batch& batch, const Loss& loss, const Workspace& space, Queue queue) {
-  const bool float64 = batch.element == Element::kFloat64;
+  const bool float64 = batch.storage == Storage::kFloat64;
   bound_scores(batch, space, queue);
   launch(pick_hardest, pick_blocks(space) + space.spread_blocks, kThreads, queue,
          PickArguments{batch.labels, space, loss, float64, nullptr});

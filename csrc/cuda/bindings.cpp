@@ -29,25 +29,25 @@ size_t workspace_bytes(int rows, int columns, bool grad) {
   return end;
 }
 
-void run_loss(Address values, int element, int rows, int columns, Address labels, bool normalize,
+void run_loss(Address values, int storage, int rows, int columns, Address labels, bool normalize,
               Address workspace, int metric, double margin, bool soft, int reduction,
               Address anchor_weights, Address value, Address totals, Address grad,
               Address grad_norms, int device, Address stream) {
-  batch_hard_loss({at(values), Element(element), at<int64_t>(labels), normalize},
+  batch_hard_loss({at(values), Storage(storage), at<int64_t>(labels), normalize},
                   {Metric(metric), margin, soft, Reduction(reduction), at(anchor_weights),
                    at(value), at<double>(totals), at(grad), at(grad_norms)},
                   lay_out(rows, columns, grad != 0, workspace), {device, at(stream)});
 }
 
-void run_extremes(Address values, int element, int rows, int columns, Address labels,
+void run_extremes(Address values, int storage, int rows, int columns, Address labels,
                   bool normalize, Address workspace, Address picks, int device, Address stream) {
-  hardest_pairs({at(values), Element(element), at<int64_t>(labels), normalize}, at<int64_t>(picks),
+  hardest_pairs({at(values), Storage(storage), at<int64_t>(labels), normalize}, at<int64_t>(picks),
                 lay_out(rows, columns, false, workspace), {device, at(stream)});
 }
 
-void run_classifier_scores(Address values, int element, int64_t rows, int64_t classes,
+void run_classifier_scores(Address values, int storage, int64_t rows, int64_t classes,
                            Address targets, Address scores, int device, Address stream) {
-  classifier_scores({at(values), Element(element), at<int64_t>(targets), rows, classes}, at(scores),
+  classifier_scores({at(values), Storage(storage), at<int64_t>(targets), rows, classes}, at(scores),
                     {device, at(stream)});
 }
 

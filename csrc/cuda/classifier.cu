@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, 2) score_rows(const ScoreArguments a
 }  // namespace
 
 void classifier_scores(const Logits& logits, void* scores, Queue queue) {
-  with_type(logits.element, [&](auto element) {
+  with_type(logits.storage, [&](auto element) {
     using T = decltype(element);
     const bool few = logits.classes <= kMostClassesForAWarp;
     launch(few ? score_rows<T, kLanes> : score_rows<T, kThreads>,

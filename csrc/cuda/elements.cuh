@@ -17,15 +17,15 @@ using Working = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // Calls `use` with a value of the element's type.
 template <class Use>
-void with_type(Element element, Use use) {
-  switch (element) {
-    case Element::kFloat64:
+void with_type(Storage storage, Use use) {
+  switch (storage) {
+    case Storage::kFloat64:
       return use(double());
-    case Element::kFloat32:
+    case Storage::kFloat32:
       return use(float());
-    case Element::kFloat16:
+    case Storage::kFloat16:
       return use(__half());
-    case Element::kBFloat16:
+    case Storage::kBFloat16:
       return use(__nv_bfloat16());
   }
 }

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .codes import METRICS, REDUCTIONS
+from .codes import METRICS, REDUCTIONS, STORAGES
 from .protocol import (
     TOTALS,
     Batch,
@@ -29,7 +29,6 @@ from .protocol import (
 # crossover that `make gpu-check` reports, and 0 until they have passed that check on a GPU.
 CROSSOVER = 0
 
-_ELEMENTS = {torch.float64: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 _HARDEST = Pick(farthest=True), Pick(farthest=False)
 _LARGEST_SIDE = 2**24
 
@@ -117,7 +116,7 @@ def _launch(kernel: Callable[..., None], matrix: Tensor, *arguments: Any) -> Non
 
 
 def _describe(matrix: Tensor) -> tuple[int, ...]:
-    return matrix.data_ptr(), _ELEMENTS[matrix.dtype], *matrix.shape
+    return matrix.data_ptr(), STORAGES[matrix.dtype], *matrix.shape
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from . import instruction_sets
+from .codes import STORAGES
 from .importance import CANCELLED, Factor, offset_table
-
-LOGIT_TYPES = {torch.float64: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 
 
 class OuterProducts:
@@ -71,7 +70,7 @@ def classifier_scores(logits: Tensor, targets: Tensor) -> Tensor:
 
 def scores_and_validity(logits: Tensor, targets: Tensor) -> tuple[Tensor, bool]:
     """`classifier_scores`, and whether every target was a class or ignored."""
-    (rows, classes), code = logits.shape, LOGIT_TYPES[logits.dtype]
+    (rows, classes), code = logits.shape, STORAGES[logits.dtype]
     scores = logits.new_empty(rows) if code < 2 else logits.new_empty(rows, dtype=torch.float32)
     return scores, instruction_sets.kernels("importance").classifier_scores(
         torch.get_num_threads(),

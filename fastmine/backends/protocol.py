@@ -114,7 +114,7 @@ class LossResult(NamedTuple):
 class Backend(Protocol):
     """The primitives. Apart from `distances` and listings, their memory is linear in B + M.
 
-    The CPU back end checks values as it reads them, which is far cheaper than a pass beforehand. Its
+    The CPU back end checks values as it reads them, which is cheaper than a pass beforehand. Its
     `loss` raises IndexError for a wrong index, and `nearest` OverflowError for non-finite rows.
     """
 

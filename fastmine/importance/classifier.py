@@ -6,7 +6,7 @@ from torch import Tensor
 from ..backends import importance_native
 from ..backends.importance import IGNORED_TARGET
 from ..backends.protocol import working_type
-from ..checks import MAX_WIDTH, check_indices, check_length, check_rows
+from ..checks import FLOAT_TYPES, MAX_WIDTH, check_indices, check_length, check_rows
 from ..ops.dispatch import available_backends, load, resolve
 from ..ops.memory import has_memory, readable
 from ..options import check_backend
@@ -52,7 +52,7 @@ def _is_plain(logits: Tensor, targets: Tensor) -> bool:
             and targets.is_cpu
             and targets.shape == (rows,)
             and 0 < classes <= MAX_WIDTH
-            and logits.dtype in importance_native.LOGIT_TYPES
+            and logits.dtype in FLOAT_TYPES
             and targets.dtype is torch.int64
             and logits.is_contiguous()
             and targets.is_contiguous()

@@ -43,7 +43,7 @@ void scales(int threads, Address inputs, Address grads, int64_t samples, int64_t
 
 bool classifier(int threads, int type, Address logits, Address targets, int64_t rows,
                 int64_t classes, Address scores) {
-  return classifier_scores(Team{parallel_for, threads, {}}, Logits(type), at<void>(logits),
+  return classifier_scores(Team{parallel_for, threads, {}}, Storage(type), at<void>(logits),
                            at<int64_t>(targets), rows, classes, at<void>(scores));
 }
 

@@ -4,11 +4,10 @@
 // Short rows are turned on their side, one to a lane, so that nothing is summed across lanes.
 // A long row is read twice, the second time from cache, and no probability is stored. 1 − p is
 // never formed, so a confident row's small score is accurate relative to itself.
-#include <bit>
-
 #include "cpu/buffer.h"
 #include "cpu/exponential.h"
 #include "cpu/tile.h"
+#include "cpu/widen.h"
 #include "kernels.h"
 
 namespace fastmine {
@@ -17,20 +16,6 @@ namespace {
 constexpr int64_t kIgnoredTarget = -100;
 constexpr int64_t kRun = 2048;  // classes summed in T before the sums move to double
 constexpr int64_t kShortRow = 192;
-
-struct Float16 {
-  uint16_t bits;
-  explicit operator float() const {
-    const uint32_t size = uint32_t(bits & 0x7fff) << 13, sign = uint32_t(bits & 0x8000) << 16;
-    const uint32_t scaled = std::bit_cast<uint32_t>(std::bit_cast<float>(size) * 0x1p112f);
-    return std::bit_cast<float>(sign | scaled | (size >= 0x7c00 << 13 ? 0x7f800000 : 0));
-  }
-};
-
-struct BFloat16 {
-  uint16_t bits;
-  explicit operator float() const { return std::bit_cast<float>(uint32_t(bits) << 16); }
-};
 
 FASTMINE_INLINE Vec<float> exp_of(Vec<float> x) { return exp_nonpositive(x); }
 
@@ -102,27 +87,21 @@ Vec<T> short_rows(const T* logits, const int64_t* targets, int64_t rows, int64_t
   return vsqrt(1 + spread) * rest / (rest + own);
 }
 
-template <class Stored, class T>
-bool all_rows(const Team& whole_team, const void* data, const int64_t* targets, int64_t rows,
-              int64_t classes, void* results) {
-  constexpr bool is_widened = !std::is_same_v<Stored, T>;
+template <class T>
+bool all_rows(const Team& whole_team, Storage storage, const void* data, const int64_t* targets,
+              int64_t rows, int64_t classes, void* results) {
   const int64_t together = classes <= kShortRow ? kLanes<T> : 1, cost = classes + 8;
   const Team team = whole_team.sized_for(12.0 * rows * cost);
-  const int64_t scratch_stride = round_up(together * classes, 64);
-  const auto scratch = is_widened ? Buffer<T>(team.size * scratch_stride) : Buffer<T>();
+  const int64_t scratch_stride = is_half(storage) * round_up(together * classes, 64);
+  const Buffer<T> scratch(team.size * scratch_stride);
   std::atomic<bool> valid{true};
   const int64_t step = round_up(ceil_div(8192, cost), together);
   team.run_ranges(rows, step, [&](int64_t begin, int64_t end, int worker) {
     T* scores = static_cast<T*>(results);
     for (int64_t row = begin; row < end; row += together) {
       const int64_t count = std::min(together, end - row);
-      const Stored* stored = static_cast<const Stored*>(data) + row * classes;
-      const T* logits = reinterpret_cast<const T*>(stored);
-      if constexpr (is_widened) {
-        T* wide = scratch + worker * scratch_stride;
-        for (int64_t i = 0; i < count * classes; ++i) wide[i] = T(stored[i]);
-        logits = wide;
-      }
+      const T* logits = elements(data, storage, row * classes, count * classes,
+                                 scratch + worker * scratch_stride);
       if (together == 1) {
         scores[row] = long_row(logits, targets[row], classes);
       } else {
@@ -141,12 +120,10 @@ bool all_rows(const Team& whole_team, const void* data, const int64_t* targets, 
 
 }  // namespace
 
-bool classifier_scores(const Team& team, Logits type, const void* logits, const int64_t* targets,
-                       int64_t rows, int64_t classes, void* scores) {
-  constexpr decltype(&all_rows<float, float>) kernels[] = {
-      all_rows<double, double>, all_rows<float, float>, all_rows<Float16, float>,
-      all_rows<BFloat16, float>};
-  return kernels[int(type)](team, logits, targets, rows, classes, scores);
+bool classifier_scores(const Team& team, Storage storage, const void* logits,
+                       const int64_t* targets, int64_t rows, int64_t classes, void* scores) {
+  const auto kernel = storage == Storage::kFloat64 ? all_rows<double> : all_rows<float>;
+  return kernel(team, storage, logits, targets, rows, classes, scores);
 }
 
 }  // namespace fastmine

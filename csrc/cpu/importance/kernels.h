@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "common/row_math.h"
 #include "cpu/team.h"
 
 namespace fastmine {
@@ -44,10 +45,8 @@ template <class T>
 void linear(const Team& team, const Factor& rows, int64_t count, const Factor& weight,
             int64_t outputs, const T* bias, T* out);
 
-enum class Logits { kFloat64, kFloat32, kFloat16, kBFloat16 };
-
 // Scores are doubles for doubles, and otherwise floats. Returns whether all targets were valid.
-bool classifier_scores(const Team& team, Logits type, const void* logits, const int64_t* targets,
-                       int64_t rows, int64_t classes, void* scores);
+bool classifier_scores(const Team& team, Storage storage, const void* logits,
+                       const int64_t* targets, int64_t rows, int64_t classes, void* scores);
 
 }  // namespace fastmine

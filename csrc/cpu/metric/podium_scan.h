@@ -104,6 +104,10 @@ class PodiumScan {
     return podium;
   }
 
+  struct Vectors {
+    int begin, end;
+  };
+
   // A tile's anchors; rows past the last anchor repeat it, and are masked.
   struct TileRows {
     const int32_t* data[kTileRows];
@@ -172,26 +176,41 @@ class PodiumScan {
       for (int64_t t = 0; t < tiles; ++t) {
         const int64_t anchor = first_anchor + t * kTileRows;
         if (relations_.alone && anchor >= slot + kFilterPanel) break;
+        // The panel's vectors that hold a slot of [begin, end), among those that matter here.
+        auto vectors = [&](int64_t begin, int64_t end) {
+          begin = std::max({begin, slot, relations_.alone ? anchor : 0});
+          end = std::min({end, slot + kFilterPanel, relations_.ref_count});
+          return begin < end
+                     ? Vectors{int((begin - slot) / kInts), int(ceil_div(end - slot, kInts))}
+                     : Vectors{};
+        };
         FilterTile tile;
-        quantized_.products(rows[t].data, slot, tile);
-        auto offer = [&](Side side, auto symmetric, auto admit) {
-          offer_tile<symmetric>(tile, rows[t].terms, terms, space.rows[side] + t * kTileRows,
+        auto offer = [&](Side side, auto symmetric, Vectors which,
+                         auto admit) FASTMINE_INLINE_LAMBDA {
+          offer_tile<symmetric>(tile, which, rows[t].terms, terms, space.rows[side] + t * kTileRows,
                                 space.columns[side] + position / kInts, admit);
         };
-        const bool mixed =
-            rows[t].masked_begin < std::min(slot + kFilterPanel, first_slot + width) &&
-            rows[t].masked_end > slot;
+        const bool mixed = rows[t].masked_begin < slot + kFilterPanel && rows[t].masked_end > slot;
         const bool ragged = slot + kFilterPanel > relations_.ref_count ||
                             anchor + kTileRows > relations_.anchor_count;
-        auto everyone = [](int, int, Ints key) { return key; };
         if (mixed || ragged) {
-          offer(kNegatives, std::true_type{}, Admit<kNegatives>{relations_, anchor, slot});
-          if (mixed)
-            offer(kPositives, std::true_type{}, Admit<kPositives>{relations_, anchor, slot});
-        } else if (relations_.alone) {
-          offer(kNegatives, std::true_type{}, everyone);
+          const Vectors used = vectors(0, relations_.ref_count);
+          with_count<kFilterVectors>(used.end - used.begin, [&](auto count) {
+            quantized_.products<count>(rows[t].data, slot, tile, used.begin);
+          });
+          offer(kNegatives, std::true_type{}, used, Admit<kNegatives>{relations_, anchor, slot});
+          const Vectors classes = vectors(rows[t].masked_begin, rows[t].masked_end);
+          if (classes.end)
+            offer(kPositives, std::true_type{}, classes,
+                  Admit<kPositives>{relations_, anchor, slot});
+          continue;
+        }
+        quantized_.products(rows[t].data, slot, tile);
+        auto everyone = [](int, int, Ints key) { return key; };
+        if (relations_.alone) {
+          offer(kNegatives, std::true_type{}, {0, kFilterVectors}, everyone);
         } else {
-          offer(kNegatives, std::false_type{}, everyone);
+          offer(kNegatives, std::false_type{}, {0, kFilterVectors}, everyone);
         }
       }
     }
@@ -229,14 +248,15 @@ class PodiumScan {
   };
 
   template <bool Symmetric, class Filter>
-  static FASTMINE_INLINE void offer_tile(const FilterTile& products, const int32_t* row_terms,
-                                         const Ints* column_terms, RowPodium* rows,
-                                         Podium<>* columns, Filter admit) {
+  static FASTMINE_INLINE void offer_tile(const FilterTile& products, Vectors which,
+                                         const int32_t* row_terms, const Ints* column_terms,
+                                         RowPodium* rows, Podium<>* columns, Filter admit) {
     Podium<> column[kFilterVectors];
     FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) column[v] = columns[v];
     for (int r = 0; r < kTileRows; ++r) {
       RowPodium row = rows[r];
       FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) {
+        if (v < which.begin || v >= which.end) continue;
         const Ints key =
             admit(r, v, column_terms[v] + row_terms[r] - (products[r][v] & ~kPlaceMask));
         row.offer(key);

@@ -29,7 +29,8 @@ FASTMINE_INLINE W sum_products(int64_t width, Terms terms) {
     return lane_sum(sum + other);
   };
   constexpr int64_t kPart = 2 * kChain * kLanes<W>;
-  if (sizeof(W) == 8 || width <= kPart) [[likely]] return sum_part(0, width);
+  if (sizeof(W) == 8 || width <= kPart) [[likely]]
+    return sum_part(0, width);
   double total = 0;
   for (int64_t first = 0; first < width; first += kPart) {
     total += sum_part(first, std::min(kPart, width - first));

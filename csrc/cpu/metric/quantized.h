@@ -108,14 +108,17 @@ class Quantized {
 
   const int32_t* anchor(int64_t number) const { return rows_ + number * stride_; }
 
-  // qᵢ·qⱼ for a tile's anchors and the panel of references that starts at a slot.
+  // qᵢ·qⱼ for a tile's anchors and the panel of references that starts at a slot; or for only some
+  // of the panel's vectors, from `first` on.
+  template <int Vectors = kFilterVectors>
   __attribute__((noinline)) void products(const int32_t* const* anchors, int64_t slot,
-                                          FilterTile& tile) const {
-    PairSums sums[kTileRows][kFilterVectors];
-    accumulate_tile(sums, anchors, 1, panels_ + slot * pairs_, kFilterPanel, 0, pairs_,
+                                          FilterTile& tile, int first = 0) const {
+    PairSums sums[kTileRows][Vectors];
+    accumulate_tile(sums, anchors, 1, panels_ + slot * pairs_ + first * kInts, kFilterPanel, 0,
+                    pairs_,
                     [](PairSums sum, Ints a, Ints b) { return add_pair_products(sum, a, b); });
     FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
-      FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) tile[r][v] = total(sums[r][v]);
+      FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) tile[r][first + v] = total(sums[r][v]);
     }
   }
 

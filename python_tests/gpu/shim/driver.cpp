@@ -35,16 +35,16 @@ struct Arrays {
 
 int main(int count, char** words) {
   if (count != 5) return 2;
-  const Element element = Element(atoi(words[2]));
+  const Storage storage = Storage(atoi(words[2]));
   const size_t rows = atoi(words[3]), columns = atoi(words[4]);
-  const size_t stored = element == Element::kFloat64 ? 8 : element == Element::kFloat32 ? 4 : 2;
+  const size_t stored = storage == Storage::kFloat64 ? 8 : storage == Storage::kFloat32 ? 4 : 2;
   const size_t working = stored == 8 ? 8 : 4;
 
   Arrays arrays;
   const void* matrix = arrays.read(rows * columns * stored);
   const auto* labels = static_cast<int64_t*>(arrays.read(rows * sizeof(int64_t)));
   if (strcmp(words[1], "scores") == 0) {
-    classifier_scores({matrix, element, labels, int64_t(rows), int64_t(columns)},
+    classifier_scores({matrix, storage, labels, int64_t(rows), int64_t(columns)},
                       arrays.blank(rows * working), {});
     arrays.print_from(2);
     return 0;
@@ -63,6 +63,6 @@ int main(int count, char** words) {
       .grad = arrays.blank(rows * columns * working),
       .grad_norms = arrays.blank(rows * working),
   };
-  batch_hard_loss({matrix, element, labels, true}, loss, space, {});
+  batch_hard_loss({matrix, storage, labels, true}, loss, space, {});
   arrays.print_from(first_result);
 }
