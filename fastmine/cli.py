@@ -3,7 +3,6 @@
 import atexit
 import gc
 import logging
-import os
 import re
 import sys
 
@@ -18,13 +17,11 @@ MEMORY_ADVICE = (
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs a command and raises `SystemExit`. With no `arguments`, it is the process's own."""
-    status: list[int] = []
     if arguments is None:
         reuse_freed_memory()
-        # Registered first, it runs after the libraries' own handlers.
-        atexit.register(_exit_without_teardown, status)
-    status.append(_run(arguments))
-    sys.exit(status[0])
+        # The collector's last searches through torch would take a quarter of a second.
+        atexit.register(gc.freeze)
+    sys.exit(_run(arguments))
 
 
 def _run(arguments: list[str] | None) -> int:
@@ -55,11 +52,3 @@ def _run(arguments: list[str] | None) -> int:
         log.removeHandler(handler)
         gc.unfreeze()  # the commands freeze what they import
     return 1
-
-
-def _exit_without_teardown(status: list[int]) -> None:
-    """Taking torch apart lasts a quarter of a second, and every file is closed by now."""
-    if status:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status[0])

@@ -5,15 +5,17 @@ run measures that on its training images, and scales every image alike from then
 """
 
 import sys
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 DEPTHS = (8, 10, 12, 14, 16)
 # Pillow's name for the layout of a file's 16-bit colour, and the name with the bytes exchanged.
-OTHER_ORDER = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B"}
-OTHER_ORDER["RGB;16N"] = "RGB;16B" if sys.byteorder == "little" else "RGB;16L"
+OTHER_ORDER = {
+    f"{bands};16{order}": f"{bands};16{other}"
+    for bands in ("RGB", "RGBA")
+    for order, other in ("BL", "LB", "NB" if sys.byteorder == "little" else "NL")
+}
 
 
 def is_deep(pixels: np.ndarray) -> bool:
@@ -52,19 +54,24 @@ def deep_grey(image: Image.Image, *, clip: bool) -> np.ndarray:
     return pixels.clip(0, 2**16 - 1).astype(np.uint16)
 
 
-def deep_colour(path: str | Path, opened: Image.Image) -> np.ndarray | None:
+def deep_colour(opened: Image.Image) -> np.ndarray | None:
     """The upright uint16 pixels of a file not yet decoded, if it holds 16-bit colour.
 
     Pillow keeps only the high bytes. Told that the byte order is the other one, it keeps the low.
     """
-    tiles = getattr(opened, "tile", [])
+    path, tiles = getattr(opened, "filename", ""), getattr(opened, "tile", [])
     arguments = [last if isinstance(last, tuple) else (last,) for *_, last in tiles]
-    if not tiles or not all(first and str(first[0]) in OTHER_ORDER for first in arguments):
+    if not (path and tiles and all(first and str(first[0]) in OTHER_ORDER for first in arguments)):
         return None
-    with Image.open(path) as again:
-        again.tile = [
+    # `opened` may be the caller's, who would get only its high bytes from a second reading.
+    with Image.open(path) as upper, Image.open(path) as lower:
+        upper.seek(opened.tell())
+        lower.seek(opened.tell())
+        lower.tile = [
             tile._replace(args=(OTHER_ORDER[layout], *rest))
             for tile, (layout, *rest) in zip(tiles, arguments, strict=True)
         ]
-        high, low = (np.asarray(ImageOps.exif_transpose(half)) for half in (opened, again))
-    return high.astype(np.uint16) << 8 | low
+        high, low = (np.asarray(ImageOps.exif_transpose(half)) for half in (upper, lower))
+    pixels = high.astype(np.uint16) << 8 | low
+    # An opaque alpha channel says nothing of the bits that the colours use.
+    return pixels[..., :3] if (pixels[..., 3:] == 2**16 - 1).all() else pixels

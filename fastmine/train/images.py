@@ -27,8 +27,7 @@ def decode(source: ImageLike, *, all_bits: bool = True) -> Decoded:
     if isinstance(source, str | Path):
         try:
             with Image.open(source) as opened:
-                colour = deep_colour(source, opened) if all_bits else None
-                return decode(opened, all_bits=all_bits) if colour is None else colour
+                return decode(opened, all_bits=all_bits)
         except MemoryError:
             raise
         # Pillow's decoders raise many unrelated types on damaged files.
@@ -45,6 +44,8 @@ def decode(source: ImageLike, *, all_bits: bool = True) -> Decoded:
         return source
     if not isinstance(source, Image.Image):
         raise TypeError(f"an image must be a path, a Pillow image or an array, not {type(source)}")
+    if all_bits and (colour := deep_colour(source)) is not None:
+        return colour
     image = ImageOps.exif_transpose(source)
     if image.mode.startswith("I"):
         return deep_grey(image, clip=not all_bits)

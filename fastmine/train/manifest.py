@@ -1,28 +1,27 @@
 """A CSV file of image paths and labels."""
 
 import csv
-import functools
 import io
 import re
-import unicodedata
 from pathlib import Path
 
 from fastmine.train.images import has_image_suffix
+from fastmine.train.labels import doubts
 from fastmine.train.text import composed, listed, read_text
 
 LABEL_HEADINGS = ("label", "identity", "person", "class", "subject")
 PATH_HEADINGS = ("path", "filepath", "imagepath", "file", "filename", "image")
 # Few names need pathlib, which is slow: those with a root, a drive, "./" or "//".
 UNTIDY = re.compile(r"^/|:|\./|//")
-# What programs write for a missing value, and spreadsheets for a long number that they rounded.
-LOST_LABEL = re.compile(r"NaN|nan|#?N/A|n/a|NULL|null|#[A-Z/0]+[!?]|\d([.,]\d+)?E\+\d+")
-WHOLE_NUMBER = re.compile(r"([1-9]\d{0,2}(?:[ ,.']\d{3})+|\d+)(?:[.,]0+)?")
 
 Row = tuple[int, list[str]]
 
 
-def read_manifest(path: Path, *, need_labels: bool = True) -> dict[str, str]:
-    """Each image's label, by its path from the CSV file's folder, or else its absolute path."""
+def read_manifest(path: Path, *, need_labels: bool = True, vet: bool = True) -> dict[str, str]:
+    """Each image's label, by its path from the CSV file's folder, or else its absolute path.
+
+    With `vet`, needed labels that look lost or mistyped are refused too.
+    """
     above, rows = _table(path)
     heading = _headings(above)
     named = ([i for i, cell in enumerate(row) if has_image_suffix(cell)] for _, row in rows)
@@ -38,8 +37,7 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[str, str]:
     label_column = candidates[0] if len(candidates) == 1 else -1
 
     labels: dict[str, str] = {}
-    spellings: dict[str, str] = {}
-    problems, folder, loose = [], path.parent, functools.cache(_loosely)
+    problems, sound, folder = [], [], path.parent
     for line, row in rows:
         cells = dict(enumerate(row))
         name = cells.get(path_column, "")
@@ -50,16 +48,14 @@ def read_manifest(path: Path, *, need_labels: bool = True) -> dict[str, str]:
             problems.append(f"line {line}: {name!r} is not the name of an image file")
         elif need_labels and not label:
             problems.append(f"line {line}: {name} has no label")
-        elif need_labels and LOST_LABEL.fullmatch(label):
-            problems.append(f"line {line}: {label!r} looks like a lost label; restore or rename it")
         elif heading and any(row[len(heading) :]):
             problems.append(f"line {line}: more cells than headings; quote the cell that was split")
         elif (first := labels.setdefault(_normal_name(folder, name), label)) != label:
             problems.append(f"line {line}: {name} is labelled both {first!r} and {label!r}")
-        elif (first := spellings.setdefault(loose(label), label)) != label:
-            problems.append(
-                f"line {line}: is {label!r} the same as {first!r}? Spell them alike, or rename one"
-            )
+        else:
+            sound.append((line, name, label))
+    if need_labels and vet:
+        problems += doubts(sound)
     label = dict(enumerate(above)).get(label_column, "")
     if need_labels and label in labels.values():
         problems.insert(0, f"the first row has the label {label!r}, but names no image file")
@@ -120,11 +116,3 @@ def _normal_name(folder: Path, name: str) -> str:
         return name
     path = folder / name
     return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
-
-
-def _loosely(label: str) -> str:
-    """Equal for labels that may be one identity typed two ways. 'a' and 'A' are two letters."""
-    label = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
-    if number := WHOLE_NUMBER.fullmatch(label):
-        return re.sub(r"\D", "", number[1])
-    return label.casefold() if len(label) > 1 else label

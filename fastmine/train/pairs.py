@@ -1,5 +1,6 @@
 """Pairs of images to verify: from a file in LFW's format, or drawn from the labels."""
 
+import posixpath
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from fastmine.train.dataset import LabelledImages
 from fastmine.train.text import composed, listed, read_text
 
 FOLDS = 10
-LAST_NUMBER = re.compile(r"(\d+)(?:\.[^./]+)?$")
+LAST_NUMBER = re.compile(r"\d+$")
 
 
 class Pairs(NamedTuple):
@@ -68,16 +69,20 @@ def _cells(line: str) -> list[str]:
     """Spaces separate only where nothing else does, so that names may hold them."""
     separator = next((mark for mark in "\t;,|" if mark in line), None)
     cells = (composed(cell.strip().strip('"')) for cell in line.split(separator))
-    # A table with empty cells is often saved with its whole numbers as 4.0.
-    return [cell.removesuffix(".0") if cell[:-2].isdecimal() else cell for cell in cells if cell]
+    return [_whole(cell) for cell in cells if cell]
+
+
+def _whole(cell: str) -> str:
+    """A table with empty cells is often saved with its whole numbers as 4.0."""
+    return cell.removesuffix(".0") if cell[:-2].isdecimal() else cell
 
 
 def locate_pairs(pairs: list[ListedPair], data: LabelledImages) -> Pairs:
     """Finds ("Ada", 4) as Ada/Ada_0004.jpg, Ada/4.png or the like."""
     found: dict[tuple[str, int], list[int]] = {}
     for row, (identity, name) in enumerate(zip(data.identities.tolist(), data.names, strict=True)):
-        if digits := LAST_NUMBER.search(name):
-            found.setdefault((str(identity), int(digits[1])), []).append(row)
+        if digits := LAST_NUMBER.search(posixpath.splitext(name)[0]):
+            found.setdefault((_whole(str(identity)), int(digits[0])), []).append(row)
     problems = [
         f"{side[0]} {side[1]}: {' or '.join(data.names[found.get(side, [])]) or 'no such image'}"
         for side in sorted({side for pair in pairs for side in (pair.first, pair.second)})

@@ -49,7 +49,8 @@ def train(
         if not ranks.leads:
             logging.getLogger("fastmine").setLevel(logging.ERROR)
         out, saved = ranks.from_leader(lambda: _inspect_folder(out, settings))
-        images = sources.read_digits() if data is None else sources.read_data(data)
+        # A resumed run must keep the labels that it has learnt, however they look.
+        images = sources.read_digits() if data is None else sources.read_data(data, vet=not saved)
         if saved:
             with storage.interpreting(out):
                 recipe = Recipe(**saved["recipe"])

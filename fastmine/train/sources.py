@@ -21,8 +21,12 @@ from fastmine.train.text import composed
 
 log = logging.getLogger(__name__)
 
+DIGITS = "datasets/data/digits.csv.gz"
 
-def read_data(path: Path, split: str = "train", *, need_labels: bool = True) -> LabelledImages:
+
+def read_data(
+    path: Path, split: str = "train", *, need_labels: bool = True, vet: bool = True
+) -> LabelledImages:
     """An image folder, a CSV file, an .npz or a folder of idx files; the last two have splits."""
     if split not in ("train", "test"):
         raise ValueError(f"split is {split!r} but must be 'train' or 'test'")
@@ -37,7 +41,7 @@ def read_data(path: Path, split: str = "train", *, need_labels: bool = True) -> 
     if path.suffix.lower() == ".npz":
         return _read_npz(path, split, need_labels)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return _from_files(read_manifest(path, need_labels=need_labels), path.parent)
+        return _from_files(read_manifest(path, need_labels=need_labels, vet=vet), path.parent)
     raise ValueError(
         f"{path} is not a folder of images, a .csv, an .npz or the folder of MNIST's idx files"
     )
@@ -45,12 +49,14 @@ def read_data(path: Path, split: str = "train", *, need_labels: bool = True) -> 
 
 def read_digits() -> LabelledImages:
     """The 1,797 handwritten digits, 8×8, that come with scikit-learn."""
-    # Importing scikit-learn would take half as long as the demo's training, so only find it.
-    package = importlib.util.find_spec("sklearn") or require("sklearn", "train").__spec__
-    assert package and package.origin
-    file = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
-    table = np.loadtxt(file, np.int64, delimiter=",")
-    return _from_arrays(table[:, :-1].reshape(-1, 8, 8) / 16, table[:, -1], file)
+    # Importing scikit-learn takes half as long as the demo's training, so first look for its file.
+    package = importlib.util.find_spec("sklearn")
+    if package and package.origin and (file := Path(package.origin).parent / DIGITS).is_file():
+        table = np.loadtxt(file, np.int64, delimiter=",")
+        pixels, digits = table[:, :-1], table[:, -1]
+    else:
+        pixels, digits = require("sklearn.datasets", "train").load_digits(return_X_y=True)
+    return _from_arrays(pixels.reshape(-1, 8, 8) / 16, digits, "scikit-learn's digits")
 
 
 def _images_under(folder: str | Path, prefix: str = "") -> Iterator[str]:

@@ -21,7 +21,8 @@ def deepened(levels, bits):
 
 def write_colour_png(path, pixels):
     """Pillow cannot write 16-bit colour."""
-    header = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 16, 2, 0, 0, 0)
+    kind = 2 if pixels.shape[2] == 3 else 6
+    header = struct.pack(">IIBBBBB", pixels.shape[1], len(pixels), 16, kind, 0, 0, 0)
     lines = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
     chunks = (
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
@@ -50,6 +51,15 @@ def test_a_dim_image_is_scaled_like_the_bright_one(tmp_path, bits, form):
     recipe = make_recipe({}, data)
     assert recipe.bit_depth == bits
     assert np.array_equal(data.checked(recipe.framing).images.squeeze(), images)
+
+
+@pytest.mark.parametrize("alpha", [[], [np.full((16, 16), 65535)]])
+def test_deep_colour_is_the_same_by_path_and_as_an_opened_image(tmp_path, alpha):
+    colours = np.dstack([LEVELS, LEVELS // 2, LEVELS // 3])
+    write_colour_png(tmp_path / "a.png", np.dstack([deepened(colours, 12), *alpha]))
+    with Image.open(tmp_path / "a.png") as opened:
+        for source in (tmp_path / "a.png", opened, opened):
+            assert np.array_equal(Framing(16, 3, 12)(source), colours)
 
 
 def test_an_image_deeper_than_the_runs_is_not_clipped():

@@ -32,6 +32,22 @@ def test_the_exit_status_survives():
     assert run("train", "--no-such-option")[0].returncode == 2
 
 
+def test_a_program_that_runs_the_command_keeps_its_own_ending(tmp_path):
+    program = """
+import atexit, contextlib, runpy, sys
+atexit.register(print, "handler")
+file = open("notes.txt", "w")
+file.write("unflushed")
+with contextlib.suppress(SystemExit):
+    runpy.run_module("fastmine", run_name="__main__")
+sys.exit(7)
+"""
+    command = [sys.executable, "-c", program, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 7 and done.stdout.endswith("handler\n")
+    assert (tmp_path / "notes.txt").read_text() == "unflushed"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 def test_a_model_too_large_for_memory_is_refused_in_words(tmp_path):
     def cap():

@@ -127,6 +127,7 @@ def test_manifests_as_people_save_them(tmp_path, text):
         ("1.jpg,ada\n2.jpg,ada\u200b\n".encode(), "the same as 'ada'"),
         (b"1.jpg,ada\n2.jpg,#N/A\n", "line 2: '#N/A' looks like a lost label"),
         (b"1.jpg,1.23457E+11\n", "lost label"),
+        (b"nan/1.jpg,nan\nfernando/1.jpg,nan\n", "line 2: 'nan' looks like a lost label"),
         (b"1.jpg,ada,30\n", "2 columns"),
         (b"path,label\n1.jpg,Smith, Ada\n", "more cells than headings"),
         (b"path,label\n1,ada\n2.jpg,ada\n", "line 2: '1' is not"),
@@ -139,6 +140,23 @@ def test_doubtful_manifests_are_refused(tmp_path, content, words):
     (tmp_path / "m.csv").write_bytes(content)
     with pytest.raises(ValueError, match=words):
         read_manifest(tmp_path / "m.csv")
+
+
+def test_real_labels_that_resemble_spoilt_ones_are_kept(tmp_path):
+    labels = ["Nan", "Na", "12E4", "120000", "1", "①", "R", "ℝ", "\ue001", "\ue002", "\U000323b0"]
+    expected = {f"{row}.jpg": label for row, label in enumerate(labels)}
+    expected |= {"nan/1.jpg": "nan", "Null_01.jpg": "null"}
+    (tmp_path / "m.csv").write_text("".join(f"{a},{b}\n" for a, b in expected.items()), "utf-8")
+    assert read_manifest(tmp_path / "m.csv") == expected
+
+
+def test_a_doubtful_label_is_named_once_and_only_where_labels_count(tmp_path):
+    labels = ["NaN", "1001", "1 001"] * 9
+    (tmp_path / "m.csv").write_text("".join(f"{i}.jpg,{x}\n" for i, x in enumerate(labels)))
+    with pytest.raises(ValueError) as refusal:
+        read_manifest(tmp_path / "m.csv")
+    assert str(refusal.value).count("\n") == 2
+    assert list(read_manifest(tmp_path / "m.csv", need_labels=False).values()) == labels
 
 
 @pytest.mark.parametrize(
@@ -203,6 +221,16 @@ def test_pairs_saved_from_a_table_of_floats(tmp_path):
     (tmp_path / "p.csv").write_text("1.0,,,\nada,1.0,2,\nada,1.0,bo,3.0\n")
     sides = [pair[:2] for pair in read_pairs(tmp_path / "p.csv")]
     assert sides == [(("ada", 1), ("ada", 2)), (("ada", 1), ("bo", 3))]
+
+
+@pytest.mark.parametrize("in_data", ["7", "7.0"])
+@pytest.mark.parametrize("in_pairs", ["7", "7.0"])
+def test_pairs_find_a_numbered_identity_in_either_spelling(tmp_path, in_data, in_pairs):
+    rows = [f"{name},{in_data}" for name in ("1.jpg", "2.jp2", "cover.jp2")]
+    (tmp_path / "m.csv").write_text("\n".join([*rows, "b/1.jpg,bo"]))
+    (tmp_path / "p.txt").write_text(f"1\n{in_pairs} 1 2\nbo 1 {in_pairs} 2\n")
+    pairs = locate_pairs(read_pairs(tmp_path / "p.txt"), read_data(tmp_path / "m.csv"))
+    assert pairs.rows.tolist() == [[0, 1], [3, 1]]
 
 
 @pytest.mark.parametrize(

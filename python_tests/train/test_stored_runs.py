@@ -57,3 +57,14 @@ def test_training_goes_on_as_it_did(cli):
     assert "after step 4" in cli("train", "digits", "--out", "run", "--resume", "--steps", 7)
     assert storage.load_tensors(Path("run"), "history")["train/loss"][:4].equal(losses)
     assert_embeds_as(cli, "embeddings-after-7-steps.npz", tolerance=1e-3)
+
+
+def test_it_resumes_on_labels_that_a_new_run_would_refuse(cli):
+    # In the order of the folders' names, so they number the identities alike.
+    labels = ["#N/A", "1 001", "1.2E+11", "1001", "N/A", "NULL", "NaN", "n/a", "nan", "null"]
+    files = sorted(Path("digits").glob("*/*"))
+    rows = (f"{file.parent.name}/{file.name},{labels[int(file.parent.name)]}\n" for file in files)
+    Path("digits/list.csv").write_text("".join(rows))
+    assert "lost label" in cli("train", "digits/list.csv", "--out", "new", status=1)
+    cli("train", "digits/list.csv", "--out", "run", "--resume", "--steps", 7)
+    assert_embeds_as(cli, "embeddings-after-7-steps.npz", tolerance=1e-3)

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastmine.train import Embedder, from_bytes, load_run, storage
+from fastmine.train import Embedder, from_bytes, load_run, sources, storage
 from fastmine.train.augment import apply_warps, draw_warps
 from fastmine.train.logs import scalar_log
 from fastmine.train.optimizer import Optimizer
@@ -156,7 +156,7 @@ def test_the_optimiser_steps_and_stores_as_torchs_class_does(faces, name):
         ours.grad = theirs.grad = torch.randn(5, 3)
         optimizer.step(0.1)
         peer.step()
-    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     expected = {f"0/{slot}": value for slot, value in peer.state[theirs].items()}
     torch.testing.assert_close(optimizer.state(), expected)
 
@@ -178,9 +178,11 @@ def test_the_log_forgets_steps_that_a_resumed_run_takes_again(tmp_path):
     assert [(event.step, event.value) for event in logged] == [(1, 0), (2, 0), (3, 1)]
 
 
-def test_the_demos_digits_are_scikit_learns():
+@pytest.mark.parametrize("place", [sources.DIGITS, "moved in a later release"])
+def test_the_demos_digits_are_scikit_learns(monkeypatch, place):
     from sklearn.datasets import load_digits
 
+    monkeypatch.setattr(sources, "DIGITS", place)
     ours, theirs = read_digits(), load_digits()
     assert np.array_equal(ours.images[..., 0], (theirs.images * 255 / 16).round())
     assert np.array_equal(ours.identities, theirs.target)

@@ -1,0 +1,38 @@
+"""Labels that a spreadsheet or a typist may have spoilt."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+# What programs write for a missing value, and spreadsheets for a long number that they rounded.
+LOST = re.compile(r"NaN|nan|#?N/A|n/a|NULL|null|#[A-Z/0]+[!?]|\d([.,]\d+)?E\+\d+")
+WHOLE_NUMBER = re.compile(r"([1-9]\d{0,2}(?:[ ,.']\d{3})+|\d+)(?:[.,]0+)?")
+
+
+def doubts(rows: list[tuple[int, str, str]]) -> Iterator[str]:
+    """From each row's line, path and label, a sentence for each doubtful label."""
+    judged: set[str] = set()
+    spellings: dict[str, str] = {}
+    for line, path, label in rows:
+        if label in judged:
+            continue
+        # Nan is also a name, so nan/1.jpg vouches for its own row.
+        if (lost := LOST.fullmatch(label)) and label.lower() in re.split(r"[\W\d_]", path.lower()):
+            continue
+        judged.add(label)
+        if lost:
+            yield f"line {line}: {label!r} looks like a lost label; restore or rename it"
+        elif (first := spellings.setdefault(_loosely(label), label)) != label:
+            yield (
+                f"line {line}: is {label!r} the same as {first!r}? Spell them alike, or rename one"
+            )
+
+
+def _loosely(label: str) -> str:
+    """Equal for labels that may be one identity typed two ways. 'r', 'R' and 'ℝ' are three."""
+    visible = "".join(sign for sign in label if unicodedata.category(sign) not in ("Cc", "Cf"))
+    if len(visible) == 1 and not visible.isdecimal():
+        return visible
+    plain = unicodedata.normalize("NFKC", visible)
+    number = WHOLE_NUMBER.fullmatch(plain)
+    return re.sub(r"\D", "", number[1]) if number else plain.casefold()
