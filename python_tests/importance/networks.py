@@ -1,5 +1,7 @@
 """Small networks for the tests of the norms, and their oracle: autograd, a sample at a time."""
 
+import warnings
+
 import torch
 from torch import nn
 
@@ -47,6 +49,12 @@ def randomised(model):
         if tensor.is_floating_point() and tensor.dim() == 1:
             tensor.data.uniform_(0.2, 0.8)
     return model
+
+
+def scripted(source):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.jit.CompilationUnit(f"def function(x):\n    return {source}\n").function
 
 
 def floats(*shape):

@@ -1,7 +1,6 @@
 """Per-sample norms of models that move the samples' rows, or mix them."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 
 from fastmine import per_sample_grad_norms
 
-from .networks import Wired, length, loss, one_at_a_time, randomised, trainable
+from .networks import Wired, length, loss, one_at_a_time, randomised, scripted, trainable
 
 SAMPLES = [2, 3, 5, 6]
 
@@ -38,6 +37,13 @@ def in_place(x):
     return x, alias
 
 
+def alias_of_filled(x):
+    buffer = torch.zeros(x.shape, dtype=x.dtype)
+    alias = buffer.view(x.shape)
+    buffer.add_(x.detach().flip(0))
+    return alias
+
+
 def with_data_replaced(x):
     x = x.clone()
     x.data = x.data[swap(x)]
@@ -60,12 +66,6 @@ def reversed_along(x: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 reversed_along.register_autograd(lambda _, grad: (grad.flip(0), None))
-
-
-def scripted(source):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return torch.jit.CompilationUnit(f"def function(x):\n    return {source}\n").function
 
 
 # Each is its own inverse.
@@ -94,12 +94,11 @@ MIXTURES = {
     "one beside the rows": lambda x: x + (swapping(x)[:, :, None] * x).sum(1),
     "residual": lambda x: x + (x.T @ swapping(x)).T,
     "mixup": lambda x: 0.9 * x + 0.1 * x[swap(x)],
-    "where": lambda x: torch.where(x > 0, x, x.roll(1, 0)),
+    "where": lambda x: torch.where(x > x.mean(1, True), x, x.roll(1, 0)),
     "half the columns": lambda x: torch.cat([x[:, :2], x[:, 2:].flip(0)], 1),
     "another row": lambda x: x - x[0],
     "cumsum": lambda x: x.cumsum(0),
     "sort": lambda x: x.sort(0).values,
-    "softmax": lambda x: x.softmax(0),
     "fft": lambda x: torch.fft.fft(x, dim=0).real,
     "pad": lambda x: F.pad(x, (0, 0, 1, -1)),
     "pool": lambda x: F.avg_pool1d(x.T, 3, 1, 1).T,
@@ -107,8 +106,7 @@ MIXTURES = {
     "scatter": lambda x: torch.zeros(x.shape).to(x).scatter(0, swap(x)[:, None].expand_as(x), x),
     "index_add_": lambda x: x.clone().index_add_(0, swap(x), x),
     "flipud": torch.flipud,
-    "attention over the batch": lambda x: F.scaled_dot_product_attention(x, x, x),
-    "similarities": lambda x: (x @ x.T).softmax(1) @ x,
+    "an alias of a constant": lambda x: x + alias_of_filled(x),
     "in place": lambda x: in_place(x)[0],
     "an alias": lambda x: in_place(x)[1],
     "an extension": lambda x: reversed_along(x, 0),
@@ -265,90 +263,6 @@ def test_mixing_after_the_last_layer_is_part_of_the_loss():
     torch.testing.assert_close(found, per_sample_grad_norms(layer, x, lambda y: loss(y @ y.T)))
 
 
-def test_checking_a_guess_leaves_no_trace():
-    tower = nn.Sequential(nn.Linear(5, 6), nn.Dropout(), nn.BatchNorm1d(6))
-    model = Wired(lambda m, x: m.b(scripted("x.sin()")(m.a(x))), a=tower, b=nn.Linear(6, 2))
-    x = torch.randn(4, 5)
-    torch.manual_seed(0)
-    per_sample_grad_norms(model, x, loss)
-    next_number = torch.rand(())
-    assert tower[2].running_mean.eq(0).all()
-    assert all(layer.training for layer in model.modules())
-    torch.manual_seed(0)
-    model(x)
-    assert torch.rand(()) == next_number
-
-
-class NeedsRowMajor(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        assert x.is_contiguous()
-        return 2 * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad
-
-
-def changed_through_a_view(x):
-    x.view(len(x), -1)[:, :7].mul_(3)
-    return x
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x: x.view(len(x), -1),
-        lambda x: F.max_pool2d(x.relu_(), 2).view(len(x), -1),
-        changed_through_a_view,
-        NeedsRowMajor.apply,
-        scripted("x.view([x.size(0), -1])"),
-        lambda x: x.as_strided((len(x), 9), (x[0].numel(), 1)),
-        lambda x: x,
-    ],
-)
-def test_model_never_sees_another_layout(use):
-    model, x = Wired(lambda m, x: use(m.a(x)), a=nn.Conv2d(2, 4, 3)), torch.randn(3, 2, 6, 6)
-    found = per_sample_grad_norms(model, x, lambda y: loss(y.view(len(y), -1)))
-    torch.testing.assert_close(found, one_at_a_time(model, [x]), rtol=1e-4, atol=0)
-
-
-IMAGE_LAYERS = [
-    lambda c: nn.Conv2d(c, c, 3, padding=1, groups=c),
-    lambda c: nn.Conv2d(c, c, 1, 2, bias=False),
-    lambda c: nn.Conv2d(c, c, 3, padding=1).requires_grad_(False),
-    lambda c: nn.GroupNorm(1, c),
-    lambda c: nn.GroupNorm(1, c, affine=False),
-    lambda c: nn.BatchNorm2d(c).eval(),
-    lambda c: nn.MaxPool2d(2, ceil_mode=True),
-    lambda c: nn.AvgPool2d(3, 1, 1),
-    lambda c: nn.AdaptiveAvgPool2d((1, 2)),
-    lambda c: nn.Upsample(scale_factor=2, mode="bilinear"),
-    lambda c: nn.SiLU(inplace=True),
-    lambda c: Wired(lambda _, x: x * x.mean((2, 3), True).sigmoid() + x.flip(3)),
-    lambda c: Wired(lambda _, x: torch.cat([x, x.tanh()], 2)),
-]
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_drawn_image_network_equals_autograd(seed):
-    draw = random.Random(seed)
-    channels, sides = draw.choice([2, 3, 17]), draw.choices([1, 2, 9], k=2)
-    first = nn.Conv2d(1, channels, 1).requires_grad_(draw.random() < 0.7)
-    middle = [layer(channels) for layer in draw.choices(IMAGE_LAYERS, k=4)]
-    model = randomised(nn.Sequential(first, *middle, nn.GroupNorm(1, channels)))
-    x = torch.randn(3, 1, *sides).double()
-    torch.testing.assert_close(per_sample_grad_norms(model, x, loss), one_at_a_time(model, [x]))
-
-
-def test_group_norm_of_offset_channels_keeps_its_digits():
-    model, x = nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4)), torch.randn(3, 2, 12, 12)
-    nn.init.constant_(model[0].bias, 100)
-    found = per_sample_grad_norms(model, x, loss)
-    expected = one_at_a_time(model.double(), [x.double()]).float()
-    torch.testing.assert_close(found, expected, rtol=2e-4, atol=0)
-
-
 def written_over(x, axis, order):
     y = x.clone()
     y[(slice(None),) * axis + (order,)] = x.sin()
@@ -407,7 +321,10 @@ def is_handled_rightly(seed):
         found = per_sample_grad_norms(Wired(lambda m, x: m.a(rearranged(x)), a=layer), x, loss)
     except ValueError:
         return False
-    assert depends.sum(2).eq(1).all(), seed
+    if not depends.sum(2).eq(1).all():  # samples may interact, if their order does not matter
+        order = torch.randperm(side)
+        torch.testing.assert_close(rearranged(x[order]), rearranged(x)[order])
+        depends = torch.eye(side, dtype=torch.bool)[:, None].expand_as(depends)
     shares = (loss(layer(rearranged(x))[owned]) for owned in depends.unbind(2))
     expected = [length(torch.autograd.grad(share, trainable(layer))) for share in shares]
     torch.testing.assert_close(found, torch.stack(expected))

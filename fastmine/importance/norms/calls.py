@@ -53,6 +53,7 @@ def functions(names: str) -> set[Any]:
 
 
 EXPANSIONS = functions("expand expand_as broadcast_to repeat tile")
+DROPOUTS = functions("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
 LOOKUPS = functions("getitem index_select gather take_along_dim")
 _FUNCTIONS = {
     Kind.QUERY: functions(
@@ -64,9 +65,9 @@ _FUNCTIONS = {
     Kind.UNARY: functions(
         "relu gelu silu tanh sigmoid leaky_relu rrelu exp sqrt rsqrt neg square "
         "to type type_as float double half bfloat16 long int bool cpu cuda contiguous clone "
-        "detach data requires_grad_ bernoulli normal_ uniform_ poisson "
-        "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
-    ),
+        "detach data requires_grad_ bernoulli normal_ uniform_ poisson"
+    )
+    | DROPOUTS,
     Kind.BROADCAST: functions(
         "add sub mul div truediv pow addcmul lerp maximum minimum where masked_fill copy_ "
         "eq ne lt le gt ge and or"
@@ -92,6 +93,13 @@ def kind_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Kind:
     if not args or "out" in kwargs or (len(args) == 1 and func in _OTHER_MEANING_ALONE):
         return Kind.OTHER
     return _KINDS.get(func, Kind.OTHER)
+
+
+def is_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    if name.startswith("__"):
+        return name.startswith("__i") or name == "__setitem__"
+    return name.endswith("_") or bool(kwargs.get("inplace"))
 
 
 def _name_of(func: Any) -> str:

@@ -50,6 +50,10 @@ class ChannelsLast:
         if self._changed.pop(id(tensor), None) is not None:
             self._changed[id(successor)] = successor
 
+    def restore_all(self) -> None:
+        """For the tensors that the model or a hook has kept."""
+        self.restore(list(self._changed.values()))
+
     def restore(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if self._changed.pop(id(tensor), None) is not None:

@@ -40,7 +40,7 @@ def per_sample_grad_norms(
     Args:
         model: its trainable parameters must belong to linear, convolution, embedding,
             normalisation, attention or recurrent layers, or be broadcast over the samples. Any
-            other is an error that names it, as is a layer that is given a mixture of samples.
+            other is an error that names it, as is a layer whose rows are no one sample's.
         inputs: a tensor with a row per sample, or a tuple or dict of them as the model's arguments.
         loss_fn: maps the model's output to a scalar.
         backend: "cpu", "triton" or "reference"; None picks the fastest.
@@ -51,43 +51,59 @@ def per_sample_grad_norms(
             "backend='cuda' does not do per-sample norms; use backend='triton' or None"
         )
     weights, samples = check_model(model), count_rows(inputs)
-    total, device = Total(weights[0], samples, backend), weights[0].device
     torch.clear_autocast_cache()  # it may hold weights that were cast without a graph
     with _uncompiled(), running_statistics_kept(model), unsynchronised(model):
-        if samples == 1:  # then any axis of length 1 might be the samples'
-            loss = check_loss(loss_fn(run_model(model, inputs)))
-            with without_autocast(device):
-                for grad in whole_gradient(loss, weights):
-                    total.squares += grad.to(total.squares).square().sum()
-        else:
-            taps = Taps(model, weights, samples)
-            loss = _forward(model, inputs, loss_fn, taps, total.is_native)
-            with without_autocast(device):
-                taps.backward(loss, total)
-    return total.squares.sqrt_()
+        if samples > 1:
+            return _squares(model, inputs, loss_fn, weights, samples, backend).sqrt_()
+        # With one sample, any axis of length 1 might be the samples'.
+        loss = check_loss(loss_fn(run_model(model, inputs)))
+        squares = Total(weights[0], samples, backend).squares
+        with without_autocast(squares.device):
+            for grad in whole_gradient(loss, weights):
+                squares += grad.to(squares).square().sum()
+        return squares.sqrt_()
 
 
-def _forward(
-    model: nn.Module, inputs: Any, loss_fn: Callable[[Any], Tensor], taps: Taps, native: bool
+def _squares(
+    model: nn.Module,
+    inputs: Any,
+    loss_fn: Callable[[Any], Tensor],
+    weights: list[nn.Parameter],
+    samples: int,
+    backend: str | None,
 ) -> Tensor:
-    """The loss, with taps in its graph. A pass that took a wrong chance is made again without."""
-    trust, may_change_layout = Trust.ANY, True
+    """A pass that made a wrong guess, or failed in another layout, is made again without."""
+    trust, may_change_layout, random_state = Trust.MIXED, True, torch.get_rng_state()
+
+    def attempt(tracker: Tracker, layout: ChannelsLast) -> Tensor | None:
+        taps, total = Taps(model, weights, samples), Total(weights[0], samples, backend)
+        with Watcher(tracker, taps, total.is_native, layout):
+            output = run_model(model, inputs)
+        if layout.was_used:
+            layout.restore(results := tensors_in(output))
+            if tracker.saw_hidden_code(results):
+                raise RuntimeError("code out of sight may depend on the layout")
+        if tracker.is_in_doubt and not guesses_hold(model, inputs, samples, trust):
+            return None
+        loss = check_loss(loss_fn(output))
+        with without_autocast(total.squares.device):
+            taps.backward(loss, total)
+        return total.squares
+
     while True:
-        tracker, layout = Tracker(inputs, taps.samples, trust), ChannelsLast(may_change_layout)
+        tracker, layout = Tracker(inputs, samples, trust), ChannelsLast(may_change_layout)
         try:
-            with Watcher(tracker, taps, native, layout):
-                output = run_model(model, inputs)
-            if layout.was_used:
-                layout.restore(results := tensors_in(output))
-                if tracker.saw_hidden_code(results):
-                    raise RuntimeError("code out of sight may depend on the layout")
-            if not tracker.is_in_doubt or guesses_hold(model, inputs, taps.samples, trust):
-                return check_loss(loss_fn(output))
-            trust = Trust(trust - 1)
+            if (squares := attempt(tracker, layout)) is not None:
+                return squares
+            trust = Trust(tracker.trust_needed - 1)
         except RuntimeError:
             if not layout.was_used:
                 raise
             may_change_layout = False
+        finally:
+            layout.restore_all()
+        tracker.restore_inputs()
+        torch.set_rng_state(random_state)
 
 
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:

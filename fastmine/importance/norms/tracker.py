@@ -6,13 +6,13 @@ from the inputs, but has a row for each sample, is guessed to have them in order
 
 import enum
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..inputs import parts_of
-from .calls import Call, Kind, tensors_in
+from .calls import Call, Kind, is_in_place, tensors_in
 from .propagation import marks_after
 from .rows import IN_ORDER, Mark, Mixed, Rows, Whole, of_one_sample, read_numbers
 from .trials import numbered
@@ -26,15 +26,23 @@ class Trust(enum.IntEnum):
 
     NONE = 0
     ALIKE = 1  # those whose rows are all the same, as after an expansion
-    ANY = 2
+    ANY = 2  # those that were not seen to be made
+    MIXED = 3  # also those made by a function that could not be shown to keep rows apart
+
+
+class Guess(NamedTuple):
+    rows: Tensor
+    needed: Trust
 
 
 class Tracker:
     def __init__(self, inputs: Any, samples: int, trust: Trust) -> None:
         self.samples, self._trust = samples, trust
-        self.guesses: list[Tensor] = []
-        self._hidden = self._bold = self._pooled = False
+        self.guesses: list[Guess] = []
+        self._hidden = self._pooled = False
         self._marks: dict[int, tuple[weakref.ref[Tensor], Mark]] = {}
+        self._given = tensors_in(list(parts_of(inputs)))
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
         for part in parts_of(inputs):
             if isinstance(part, Tensor):
                 self.set(part, IN_ORDER)
@@ -66,21 +74,36 @@ class Tracker:
     def guess(self, tensor: Tensor, needed: Trust, axis: int = 0) -> Rows | None:
         if self._trust < needed or tensor.shape[axis : axis + 1] != (self.samples,):
             return None
-        self.guesses.append(tensor.detach().movedim(axis, 0))
-        self._bold |= needed is Trust.ANY
+        self.guesses.append(Guess(tensor.detach().movedim(axis, 0), needed))
         return Rows(axis)
+
+    @property
+    def trust_needed(self) -> Trust:
+        return max((guess.needed for guess in self.guesses), default=Trust.NONE)
 
     @property
     def is_in_doubt(self) -> bool:
         # An expansion that is not for the samples has to be reduced before it can join them.
-        return self._bold or (self._pooled and bool(self.guesses))
+        return self.trust_needed >= (Trust.ALIKE if self._pooled else Trust.ANY)
 
     def saw_hidden_code(self, outputs: list[Tensor]) -> bool:
         return self._hidden or any(out.grad_fn and self._known(out) is None for out in outputs)
 
     def before(self, func: Any, args: tuple[Any, ...], kwargs: Any, tensors: list[Tensor]) -> Call:
+        if tensors and is_in_place(func, kwargs):
+            self._save_inputs_under(tensors[0])
         before = {id(tensor): (tensor.shape, self.get(tensor)) for tensor in tensors}
         return Call(func, args, kwargs, tensors, before, self.samples)
+
+    def _save_inputs_under(self, tensor: Tensor) -> None:
+        if saved := [given for given in self._given if _share_memory(given, tensor)]:
+            self._overwritten += [(given, given.detach().clone()) for given in saved]
+            self._given = [given for given in self._given if not _share_memory(given, tensor)]
+
+    def restore_inputs(self) -> None:
+        """Undoes what the model did to them in place, so that the pass can be made again."""
+        for given, original in self._overwritten:
+            given.detach().copy_(original)
 
     def after(self, call: Call, kind: Kind, output: Any) -> None:
         """Marks the tensors that a call made or changed."""
@@ -103,12 +126,9 @@ class Tracker:
         """A change in place also reaches the tensors that share the memory."""
         base = tensor._base
         of_base = None if base is None else self._known(base)
-        if isinstance(earlier, Rows):
-            memory = tensor.untyped_storage()
+        if isinstance(earlier, Rows) or (base is None and isinstance(mark, (Rows, Mixed))):
             for reference, _ in list(self._marks.values()):
-                other = reference()
-                dense = other is not None and other.layout is torch.strided
-                if other is not None and dense and other.untyped_storage() is memory:
+                if (other := reference()) is not None and _share_memory(other, tensor):
                     self.set(other, call.mixed())
         if base is None:
             return
@@ -125,3 +145,10 @@ class Tracker:
             self.set(base, call.mixed())
         else:
             self.set(base, of_base if of_base is Whole.STATISTIC else mark)
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    try:
+        return first.untyped_storage() is second.untyped_storage()
+    except NotImplementedError:  # sparse, or inside `vmap`
+        return False

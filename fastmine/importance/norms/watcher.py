@@ -89,7 +89,11 @@ class Watcher(TorchFunctionMode):
             return call.mixed()
         if layer.leading_axes and not inputs.numel():
             return IN_ORDER  # no rows, and so no share
-        if mark is None and layer.leading_axes and self._taps.has_parameters(layer):
+        if not (layer.leading_axes and self._taps.has_parameters(layer)):
+            return mark
+        if isinstance(mark, Mixed):
+            return self._tracker.guess(inputs, Trust.MIXED) or mark
+        if mark is None:
             alike = not inputs.stride(0) or bool((inputs == inputs[:1]).all())
             return self._tracker.guess(inputs, Trust.ALIKE if alike else Trust.ANY)
         return mark
