@@ -36,18 +36,28 @@ class Factor(NamedTuple):
     def offsets(self) -> tuple[Tensor, Tensor]:
         """Two int64 tables: entry (t, d) lies positions[t] + features[d] past a matrix's start."""
         shape, strides, split = self.view.shape, self.view.stride(), 2 + self.position_axes
+        # A CUDA graph outlives the cache's tables, so it makes its own.
+        table = _new_table if _is_captured(self.view) else offset_table
         return (
-            offset_table(shape[2:split], strides[2:split], self.view.device),
-            offset_table(shape[split:], strides[split:], self.view.device),
+            table(shape[2:split], strides[2:split], self.view.device),
+            table(shape[split:], strides[split:], self.view.device),
         )
 
 
 @functools.lru_cache(maxsize=256)
 def offset_table(shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> Tensor:
-    table = torch.zeros(1, dtype=torch.int64, device="cpu")
+    return _new_table(shape, strides, torch.device("cpu")).to(device)
+
+
+def _new_table(shape: tuple[int, ...], strides: tuple[int, ...], device: torch.device) -> Tensor:
+    table = torch.zeros(1, dtype=torch.int64, device=device)
     for size, stride in zip(shape, strides, strict=True):
-        table = (table[:, None] + stride * torch.arange(size, device="cpu")).flatten()
-    return table.to(device)
+        table = (table[:, None] + stride * torch.arange(size, device=device)).flatten()
+    return table
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class ImportanceBackend(Protocol):

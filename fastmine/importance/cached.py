@@ -111,7 +111,7 @@ def _back_propagate(
             contextlib.nullcontext() if state is None else rewound(state),
         ):
             output = forward.embed(rows)
-            if not forward.reproduces(output, rows):
+            if not forward.reproduces(output, rows, regrouped=state is None):
                 raise RuntimeError(
                     "the same rows gave other embeddings the second time. Randomness in the model "
                     "or in indexing inputs must come from torch's default generators, and a row's "

@@ -65,7 +65,7 @@ class ChunkedForward:
         with torch.no_grad():
             return self.reproduces(self.embed(rows), rows)
 
-    def reproduces(self, output: Tensor, rows: Tensor) -> bool:
+    def reproduces(self, output: Tensor, rows: Tensor, regrouped: bool = False) -> bool:
         """Whether `output` is what these rows gave at first, up to rounding."""
         first, kind = take_rows(self.embeddings, rows), output.device.type
         if output.shape != first.shape:
@@ -77,6 +77,8 @@ class ChunkedForward:
             rounding = max(rounding, torch.finfo(torch.get_autocast_dtype(kind)).eps)
         if kind != "cpu":  # tensor cores round float32 to half precision's ten bits
             rounding = max(rounding, torch.finfo(torch.float16).eps)
+        if regrouped:  # other shapes round otherwise, and the model may lower its own precision
+            rounding = torch.finfo(torch.bfloat16).eps
         error = (output.detach() - first).float().norm()
         return not bool(error > rounding**0.5 * first.float().norm())
 

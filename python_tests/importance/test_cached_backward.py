@@ -236,3 +236,19 @@ def test_bad_argument_is_named(x, changes, message):
     arguments = {"model": network(), "inputs": x, "loss_fn": whole_loss, "chunk_size": 8}
     with pytest.raises(ValueError, match=message):
         cached_backward(**arguments | changes)
+
+
+class OwnAutocast(nn.Sequential):
+    """Like a matrix library, it takes another path, and so rounds otherwise, for one size."""
+
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=len(x) == 6):
+            return super().forward(x).float()
+
+
+def test_regrouped_rows_may_round_otherwise(x):
+    model, x = OwnAutocast(*network().float()), x.float()
+    twin = copy.deepcopy(model)
+    cached_backward(model, x, sparse_loss, chunk_size=10)  # its 16 rows come back as 10 and 6
+    sparse_loss(twin(x)).backward()
+    assert (gradient(model) - gradient(twin)).norm() < 0.05 * gradient(twin).norm()

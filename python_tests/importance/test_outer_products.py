@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from fastmine.backends import importance
 from fastmine.backends.importance import Factor
 from fastmine.importance.kernels import kernels
 from fastmine.importance.norms.terms import gram_is_cheaper
@@ -79,3 +80,12 @@ def test_gram_form_is_chosen_for_few_positions_and_wide_layers():
     assert gram_is_cheaper(49, 576, 128)
     assert not gram_is_cheaper(196, 288, 64)
     assert not gram_is_cheaper(784, 9, 32)
+
+
+def test_captured_graph_gets_tables_that_no_cache_can_free(monkeypatch):
+    factor = Factor(torch.zeros(2, 1, 3, 4, 5).mT, 1)
+    cached = factor.offsets()
+    monkeypatch.setattr(importance, "_is_captured", lambda _: True)
+    for own, shared in zip(factor.offsets(), cached, strict=True):
+        assert own.equal(shared)
+        assert own.data_ptr() != shared.data_ptr()
