@@ -16,16 +16,18 @@ def doubts(rows: list[tuple[int, str, str]]) -> Iterator[str]:
     for line, path, label in rows:
         if label in judged:
             continue
-        # Nan is also a name, so nan/1.jpg vouches for its own row.
-        if (lost := LOST.fullmatch(label)) and label.lower() in re.split(r"[\W\d_]", path.lower()):
-            continue
-        judged.add(label)
-        if lost:
+        looks_lost = LOST.fullmatch(label)
+        # Nan is also a name, so nan/1.jpg vouches for its own row, though for no other.
+        if looks_lost and label.lower() not in re.split(r"[\W\d_]", path.lower()):
+            judged.add(label)
             yield f"line {line}: {label!r} looks like a lost label; restore or rename it"
         elif (first := spellings.setdefault(_loosely(label), label)) != label:
+            judged.add(label)
             yield (
                 f"line {line}: is {label!r} the same as {first!r}? Spell them alike, or rename one"
             )
+        elif not looks_lost:
+            judged.add(label)
 
 
 def _loosely(label: str) -> str:

@@ -128,6 +128,7 @@ def test_manifests_as_people_save_them(tmp_path, text):
         (b"1.jpg,ada\n2.jpg,#N/A\n", "line 2: '#N/A' looks like a lost label"),
         (b"1.jpg,1.23457E+11\n", "lost label"),
         (b"nan/1.jpg,nan\nfernando/1.jpg,nan\n", "line 2: 'nan' looks like a lost label"),
+        (b"nan/1.jpg,Nan\nnan/2.jpg,nan\n", "'nan' the same as 'Nan'"),
         (b"1.jpg,ada,30\n", "2 columns"),
         (b"path,label\n1.jpg,Smith, Ada\n", "more cells than headings"),
         (b"path,label\n1,ada\n2.jpg,ada\n", "line 2: '1' is not"),
@@ -145,7 +146,7 @@ def test_doubtful_manifests_are_refused(tmp_path, content, words):
 def test_real_labels_that_resemble_spoilt_ones_are_kept(tmp_path):
     labels = ["Nan", "Na", "12E4", "120000", "1", "①", "R", "ℝ", "\ue001", "\ue002", "\U000323b0"]
     expected = {f"{row}.jpg": label for row, label in enumerate(labels)}
-    expected |= {"nan/1.jpg": "nan", "Null_01.jpg": "null"}
+    expected |= {"null/1.jpg": "null", "Null_02.jpg": "null"}
     (tmp_path / "m.csv").write_text("".join(f"{a},{b}\n" for a, b in expected.items()), "utf-8")
     assert read_manifest(tmp_path / "m.csv") == expected
 
