@@ -1,6 +1,6 @@
 """Times the importance functions beside their fastest peers, and rewrites the tables in the docs.
 
-    python -m bench.importance.speed [scores] [classifier] [norms] [cached] [sampler]
+    python -m bench.importance.speed [scores] [share] [classifier] [norms] [cached] [sampler]
 
 A peer counts only if it runs and gives fastmine's result. Figures are medians.
 """
@@ -17,7 +17,7 @@ from bench.importance import peers
 from bench.importance.networks import CNN, Encoder, Recurrent, Transformer, mlp, resnet
 from bench.importance.timing import keep_freed_memory, milliseconds
 from bench.memory import peak_megabytes
-from bench.peers import by_hand, compiled
+from bench.peers import RULES, by_hand, compiled
 from bench.report import figure, rewrite, rows
 
 PAGE = Path(__file__).parents[2] / "docs" / "importance.md"
@@ -84,6 +84,25 @@ def scores():
         for name, form in (("by hand", loss), ("compiled", compiled(loss))):
             calls[name] = functools.partial(peers.importance_scores, form, x, labels)
         table.append(race(title, calls, 0.1, 0.1)[0])
+    return table
+
+
+def share():
+    """The kernels always make the scores, so a separate pass bounds their cost."""
+    table = [["Batch", *RULES]]
+    for title, _, count, per_label in cases(("256×128", 256, 4), ("1,800×128", 1800, 40)):
+        x, labels = torch.randn(count, 128, requires_grad=True), torch.arange(count) // per_label
+        table.append([title])
+        for rule in RULES:
+            pairs = rule == "contrastive"
+            loss = fastmine.ContrastiveLoss() if pairs else fastmine.TripletLoss(mining=rule)
+
+            def step(loss=loss, x=x, labels=labels):
+                return torch.autograd.grad(loss(x, labels), x)
+
+            norm = functools.partial(torch.linalg.vector_norm, *step(), dim=1)
+            times = milliseconds({"norm": norm, "step": step}, 0.15)
+            table[-1].append(f"{times['norm'] / times['step']:.1%}")
     return table
 
 
@@ -198,7 +217,7 @@ def sampler():
 
 
 def main():
-    parts = {part.__name__: part for part in (scores, classifier, norms, cached, sampler)}
+    parts = {part.__name__: part for part in (scores, share, classifier, norms, cached, sampler)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--page", type=Path, default=PAGE, help="whose tables are rewritten")

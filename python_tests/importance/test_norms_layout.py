@@ -51,6 +51,7 @@ def test_model_never_sees_another_layout(use):
 IMAGE_LAYERS = [
     lambda c: nn.Conv2d(c, c, 3, padding=1, groups=c),
     lambda c: nn.Conv2d(c, c, 1, 2, bias=False),
+    lambda c: nn.Conv2d(c, c, 5, padding=2),
     lambda c: nn.Conv2d(c, c, 3, padding=1).requires_grad_(False),
     lambda c: nn.GroupNorm(1, c),
     lambda c: nn.GroupNorm(1, c, affine=False),

@@ -32,7 +32,8 @@ class ChannelsLast:
         if not (changed or starts):
             return func(*args, **kwargs)
         # Without gradients this may be an autograd Function, about to hand its tensors to a kernel.
-        if func not in _ANY_LAYOUT or not args or not torch.is_grad_enabled() or in_checkpoint():
+        unfit = func not in _ANY_LAYOUT or not args or not torch.is_grad_enabled()
+        if unfit or in_checkpoint() or (func is torch.conv2d and _is_mostly_weight(*tensors[:2])):
             self.restore(tensors)
             return func(*args, **kwargs)
         if starts:
@@ -68,6 +69,11 @@ def _may_have_cancelled(normalised: Tensor) -> bool:
         return True
     with torch.no_grad():
         return not (means * inverse_deviations).abs_().max().item() < _MOST_DEVIATIONS
+
+
+def _is_mostly_weight(images: Tensor, weight: Tensor) -> bool:
+    """Then torch's copies of the weight in this layout cost more than the layout saves."""
+    return weight.numel() > 3 * images.numel() and weight.shape[2:].numel() > 1
 
 
 def _is_plain(images: Tensor, weight: Tensor) -> bool:
