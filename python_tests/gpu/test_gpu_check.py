@@ -58,12 +58,16 @@ def test_a_run_out_of_time_loses_only_its_last_steps(tmp_path):
     assert ends == {"quick": "passed", "slow": "timed out", "cut": "timed out", "last": "not run"}
 
 
-def test_failures_are_named_though_a_test_hangs_and_the_run_is_cut_short(tmp_path):
+def test_failures_are_named_though_a_test_hangs_and_the_run_is_cut_short(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # this test's own
     (tmp_path / "test_kernels.py").write_text(
         "import os, signal, time\n"
         "def test_hung(): time.sleep(60)\n"
         "def test_wrong(): assert 1 == 2\n"
-        "def test_cut(): time.sleep(0.5); os.killpg(0, signal.SIGKILL)\n"
+        "def test_cut():\n"
+        f"    log = {str(tmp_path / 'step.log')!r}\n"
+        "    while 'test_wrong' not in open(log).read(): time.sleep(0.01)\n"
+        "    os.killpg(0, signal.SIGKILL)\n"
     )
     command = [sys.executable, "-m", "pytest", str(tmp_path), *plan.pytest_options(0, 1)]
     failures = runner.run(runner.Step("step", [command], 50), tmp_path)["failures"]
