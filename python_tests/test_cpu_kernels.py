@@ -198,6 +198,27 @@ def test_symmetry_is_used_rightly_across_blocks(width, layout, reduction):
         assert_loss_matches(ON_CPU, "triplet_loss", x, labels, mining=mining, **options)
 
 
+@pytest.mark.parametrize("kind", ["triplets", "swapped", "pairs"])
+@pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "shuffled"])
+@pytest.mark.parametrize("width", [5, 90], ids=["narrow", "wide"])
+def test_a_long_list_is_the_sum_of_its_short_parts(width, ordered, kind):
+    x, listed = points("grid", 110, width), torch.randint(3, 107, (3, 6000))
+    listed = listed[:, listed[0].argsort()] if ordered else listed
+
+    def loss(x, part):
+        options = {"normalize": False, "margin": 2, "reduction": "none"}
+        if kind == "pairs":
+            return fastmine.contrastive_loss(x, pairs=(*part[:2], part[2] % 2), **options)
+        return fastmine.triplet_loss(x, triplets=tuple(part), swap=kind == "swapped", **options)
+
+    value, [gradient] = value_and_gradients(loss, x, listed)
+    expected, [wanted] = value_and_gradients(
+        lambda x, listed: sum(loss(x, part) for part in listed.split(200, 1)), x.double(), listed
+    )
+    assert_near(value, expected, 1e-6)
+    assert_near(gradient, wanted, 1e-5)
+
+
 @pytest.mark.parametrize("squared", [True, False], ids=["squared", "euclidean"])
 @pytest.mark.parametrize("alone", [True, False], ids=["alone", "two_sides"])
 @EVERY_SHAPE

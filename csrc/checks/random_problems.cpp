@@ -129,7 +129,7 @@ void try_metric_kernels(const Team& team, int64_t most_rows) {
   for (Mining mining : {Mining::kHard, Mining::kSemihard, Mining::kBand, Mining::kPairs}) {
     if (large && mining != Mining::kHard && below(3)) continue;
     Batch used = batch;
-    const int64_t listed_count = below(one_of({5, 900}));
+    const int64_t listed_count = below(one_of({5, 900, 9000}));
     std::vector<int64_t> listed;
     for (int64_t limit : {count, refs, mining == Mining::kPairs ? 2 : refs}) {
       for (int64_t i = 0; i < listed_count; ++i) listed.push_back(below(limit));

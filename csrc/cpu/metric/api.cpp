@@ -32,8 +32,12 @@ void require_finite(bool finite) {
   if (!finite) throw std::overflow_error("the rows' squared lengths overflow float64");
 }
 
-// A listed triplet costs about as much as this many entries of a whole row.
-constexpr double kListedCost = 32;
+// In entries of a whole row, a listed distance costs about 16, and preparing a row 100.
+bool is_short_list(const Batch& batch, Mining mining) {
+  const double rows = batch.row_count, refs = batch.ref_count;
+  const double distances = (mining == Mining::kPairs ? 1 : 2) * batch.listed_count;
+  return batch.listed_count >= 0 && 16 * distances < rows * refs + 100 * (rows + refs);
+}
 
 }  // namespace
 
@@ -50,7 +54,7 @@ void loss(const Batch& batch, const Objective& objective, const LossResult& resu
     LossOutput<T> output(points, objective, result);
     if (!points.finite) {
       output.write_not_finite();
-    } else if (listed >= 0 && listed * kListedCost < double(batch.row_count) * batch.ref_count) {
+    } else if (is_short_list(batch, objective.mining)) {
       sparse_loss(
           points, objective, listed, [&](int64_t i) { return listed_item(batch, i); }, output);
     } else if (listed < 0 && objective.mining == Mining::kHard) {

@@ -78,10 +78,17 @@ class ThinMatrix {
       transpose_block(rows, batch_.width, count, batch_.width,
                       [&](int k, V column) { columns[k] = column * scales; });
     }
+    V pair[2];
     for (int64_t i = 0; i < few_count_; ++i) {
-      const V squares = narrow             ? squares_to_columns(few_[i], columns)
-                        : batch_.normalize ? squares_to<true>(few_[i], group)
-                                           : squares_to<false>(few_[i], group);
+      if (narrow) {
+        pair[i % 2] = squares_to_columns(few_[i], columns);
+      } else if (i % 2 == 0) {
+        with_count<2>(few_count_ - i, [&](auto owns) {
+          batch_.normalize ? squares_to<true, owns>(i, group, pair)
+                           : squares_to<false, owns>(i, group, pair);
+        });
+      }
+      const V squares = pair[i % 2];
       V d = batch_.metric == Metric::kEuclidean ? vsqrt(squares) : squares;
       uint32_t good = bits(squares < (sizeof(T) == 4 ? kMostFloatSquare : kInfinity<T> / 4));
       if (sizeof(T) == 4) {
@@ -103,30 +110,36 @@ class ThinMatrix {
     return total;
   }
 
-  template <bool Scaled>
-  V squares_to(Point<T> own, const Point<T>* group) const {
+  // From `Owns` of the few rows at once, so that each of the group's vectors is loaded less often.
+  template <bool Scaled, int Owns>
+  void squares_to(int64_t first_own, const Point<T>* group, V* totals) const {
     auto at = [](Point<T> point, int64_t i, int64_t n) FASTMINE_INLINE_LAMBDA {
       return Scaled ? point.template at<T>(i, n) : load_first(point.x + i, n);
     };
-    V total{};
+    std::fill_n(totals, Owns, V{});
     for (int64_t first = 0; first < batch_.width; first += kChain * kLanes<T>) {
       const int64_t length = std::min(kChain * kLanes<T>, batch_.width - first);
-      V sums[kLanes<T>];
+      V sums[Owns][kLanes<T>];
       for (int top = 0; top < kLanes<T>; top += kTogether) {
-        V some[kTogether] = {};
+        V some[Owns][kTogether] = {};
         each_vector<kLanes<T>>(length, [&](int64_t i, int64_t n) FASTMINE_INLINE_LAMBDA {
-          const V mine = at(own, first + i, n);
           FASTMINE_UNROLL for (int r = 0; r < kTogether; ++r) {
-            const V difference = mine - at(group[top + r], first + i, n);
             prefetch(group[top + r].x + first + i, kLanes<T> * batch_.width);
-            some[r] = fma(difference, difference, some[r]);
+            const V theirs = at(group[top + r], first + i, n);
+            FASTMINE_UNROLL for (int own = 0; own < Owns; ++own) {
+              const V difference = at(few_[first_own + own], first + i, n) - theirs;
+              some[own][r] = fma(difference, difference, some[own][r]);
+            }
           }
         });
-        FASTMINE_UNROLL for (int r = 0; r < kTogether; ++r) sums[top + r] = some[r];
+        FASTMINE_UNROLL for (int own = 0; own < Owns; ++own)
+            std::copy_n(some[own], kTogether, sums[own] + top);
       }
-      total += fold_each(sums, [](V a, V b) { return even_lanes(a, b) + odd_lanes(a, b); });
+      for (int own = 0; own < Owns; ++own) {
+        totals[own] +=
+            fold_each(sums[own], [](V a, V b) { return even_lanes(a, b) + odd_lanes(a, b); });
+      }
     }
-    return total;
   }
 
   __attribute__((noinline)) T exactly(Point<T> a, Point<T> b) {
