@@ -198,6 +198,31 @@ def test_symmetry_is_used_rightly_across_blocks(width, layout, reduction):
         assert_loss_matches(ON_CPU, "triplet_loss", x, labels, mining=mining, **options)
 
 
+@pytest.mark.parametrize("wanted", ["x", "y", "xy"])
+@pytest.mark.parametrize("sizes", [(7, 500), (500, 7), (70, 400), (110, 130)], ids=str)
+@pytest.mark.parametrize("width", [3, 70])
+def test_the_gradient_of_a_matrix_of_any_proportions(width, sizes, wanted):
+    sides = points("nested_clusters", sum(sizes), width).split(sizes)
+    upstream = torch.randn(sizes)
+
+    def gradients(distances, dtype):
+        x, y = (
+            s.to(dtype).detach().requires_grad_(n in wanted)
+            for n, s in zip("xy", sides, strict=True)
+        )
+        return torch.autograd.grad(
+            distances(x, y, squared=False),
+            [s for s in (x, y) if s.requires_grad],
+            upstream.to(dtype),
+        )
+
+    expected = gradients(brute_force.distances, torch.float64)
+    for found, part in zip(
+        gradients(fastmine.pairwise_distances, torch.float32), expected, strict=True
+    ):
+        assert_near(found, part, 1e-5)
+
+
 @pytest.mark.parametrize("kind", ["triplets", "swapped", "pairs"])
 @pytest.mark.parametrize("ordered", [True, False], ids=["ordered", "shuffled"])
 @pytest.mark.parametrize("width", [5, 90], ids=["narrow", "wide"])
@@ -265,6 +290,7 @@ def test_rules_across_blocks(layout, mining, dtype):
 def test_results_are_bit_identical_for_any_number_of_threads(shape):
     x, labels = points(shape, 1601, 40), labels_for("uneven", 1601)
     losses = [functools.partial(fastmine.triplet_loss, mining=mining) for mining in RULES]
+    losses += [lambda x, _: fastmine.pairwise_distances(x[:60], x).flatten()]
     losses += [fastmine.contrastive_loss, lambda x, _: fastmine.pairwise_distances(x)]
 
     def results(threads):

@@ -23,7 +23,7 @@ FAULTS = {
     "float-range": ("point.h", "1.0f / 256 : 1e-24f", "0 : 1e-24f"),
     "gallery-bound": ("gallery_search.h", "(width_ + 4 * kChain) * kRounding", "0"),
     "hinge-corner": ("triplet_rows.h", "less_than<T>(d + rule_", "at_most<T>(d + rule_"),
-    "island-gaps": ("dense_gradient.h", "between(other, own,", "between(own, other,"),
+    "island-gaps": ("weight_block.h", "between(other, own,", "between(own, other,"),
 }
 SUITE = ["known_values", "protocol", "numerical_promise", "cpu_kernels", "against_brute_force"]
 

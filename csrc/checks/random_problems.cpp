@@ -156,8 +156,8 @@ void try_metric_kernels(const Team& team, int64_t most_rows) {
   std::vector<T> matrix(count * refs), upstream(count * refs, 1);
   distances(whole, matrix.data(), team);
   distances_gradient(whole, matrix.data(), upstream.data(), grad.data(),
-                     alone ? nullptr : ref_grad.data(), team);
-  for (const auto& part : {matrix, grad}) print_digest(exact, part);
+                     alone || !below(3) ? nullptr : ref_grad.data(), team);
+  for (const auto& part : {matrix, grad, ref_grad}) print_digest(exact, part);
 
   if (refs > 1) {
     const int64_t k = 1 + below(std::min<int64_t>(refs - 1, one_of({1, 3, 12, 400})));

@@ -118,11 +118,24 @@ void distances(const Batch& batch, void* matrix, const Team& team) {
 
 void distances_gradient(const Batch& batch, const void* matrix, const void* upstream, void* grad,
                         void* ref_grad, const Team& team) {
-  with_points(batch, team, [&]<class T>(const Points<T>& points) {
-    write_matrix_gradient(DistanceRows<T>(points, false), static_cast<const T*>(matrix),
-                          static_cast<const T*>(upstream),
-                          {static_cast<T*>(grad), static_cast<T*>(ref_grad), nullptr}, 1);
-  });
+  Batch turned = batch;
+  std::swap(turned.rows, turned.refs), std::swap(turned.row_count, turned.ref_count);
+  auto pass = [&](bool transposed, void* for_rows, void* for_refs) {
+    if (transposed) std::swap(for_rows, for_refs);
+    with_points(transposed ? turned : batch, team, [&]<class T>(const Points<T>& points) {
+      write_matrix_gradient(
+          DistanceRows<T>(points, false),
+          {static_cast<const T*>(matrix), static_cast<const T*>(upstream), transposed},
+          {static_cast<T*>(for_rows), static_cast<T*>(for_refs), nullptr}, 1);
+    });
+  };
+  // The longer side is cut into blocks, unless that gives too few stripes for the threads.
+  const auto [shorter, longer] = std::minmax(batch.row_count, batch.ref_count);
+  if (stripe_count(longer, shorter, batch.width) >= 4 && (ref_grad || 2 * shorter <= longer)) {
+    return pass(batch.row_count < longer, grad, ref_grad);
+  }
+  pass(false, grad, nullptr);
+  if (ref_grad) pass(true, nullptr, ref_grad);
 }
 
 }  // namespace fastmine

@@ -2,7 +2,9 @@
 // into weights, and the block's gradient is taken before the next block overwrites it.
 #pragma once
 
+#include "dense_gradient.h"
 #include "matrix.h"
+#include "matrix_gradient.h"
 #include "sparse_loss.h"
 #include "triplet_rows.h"
 
@@ -43,7 +45,7 @@ class DenseLoss {
     run_blocks(no_gradient, matrix, weights);
     const double factor = output_.write();
     if (output_.gradient.rows)
-      write_matrix_gradient(rows_, matrix.data(), weights.data(), output_.gradient, factor);
+      write_matrix_gradient(rows_, {matrix, weights, false}, output_.gradient, factor);
   }
 
  private:
