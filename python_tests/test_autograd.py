@@ -174,8 +174,33 @@ def test_autograds_lazy_zeros_give_a_zero_gradient(backend, operation):
     assert not gradient(backend(operation, x, labels).sgn(), x).any()
 
 
+TRACERS = {"make_fx": lambda function, x: make_fx(function)(x), "jit": torch.jit.trace}
+EVERY_TRACER = pytest.mark.parametrize("trace", TRACERS.values(), ids=TRACERS)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("needs_gradient", [True, False], ids=["gradient", "constant"])
+@EVERY_TRACER
 @EVERY_OPERATION
-def test_a_traced_graph_works_on_new_rows(operation):
+def test_a_traced_graph_works_on_new_rows(operation, trace, needs_gradient):
     (x, labels), (other, _) = batch(), batch()
-    traced = make_fx(lambda x: operation(x, labels))(x)
+    traced = trace(lambda x: operation(x, labels), x.requires_grad_(needs_gradient))
     assert torch.equal(traced(other), operation(other, labels))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "function",
+    [
+        fastmine.mine_triplets,
+        fastmine.importance_scores,
+        fastmine.classifier_scores,
+        lambda x, _: fastmine.nearest_neighbors(x),
+    ],
+    ids=["mining", "scores", "classifier", "neighbours"],
+)
+@EVERY_TRACER
+def test_what_cannot_be_traced_says_so(trace, function):
+    x, labels = batch()
+    with pytest.raises(RuntimeError, match="outside the traced function"):
+        trace(lambda x: function(x, labels), x.detach())

@@ -176,6 +176,50 @@ def test_each_pair_of_unit_rows_on_either_side_of_close(noise):
     assert ((gradient - wanted).norm(dim=1) <= 4e-6 * wanted.norm(dim=1)).all()
 
 
+@pytest.mark.parametrize("rows", [4, 34], ids=["thin", "tiled"])
+def test_very_wide_rows_do_not_pile_up_rounding(rows):
+    levels = torch.rand(rows, 1)
+    d = fastmine.pairwise_distances(levels.repeat(1, 2**18))
+    torch.testing.assert_close(d.double(), exact_squares(levels, levels) * 2**18, rtol=5e-6, atol=0)
+
+
+@pytest.mark.parametrize("width", [5, 64])
+@pytest.mark.parametrize("beside_ones", [False, True], ids=["alone", "beside_ones"])
+def test_tiny_repeated_rows_keep_their_distances(width, beside_ones):
+    x = 1e-25 * points("three_points", 300, width)
+    x = torch.cat([x, torch.ones(400, width)]) if beside_ones else x
+    d = fastmine.pairwise_distances(x, squared=False)
+    torch.testing.assert_close(d.double(), exact_squares(x, x).sqrt(), rtol=1e-5, atol=0)
+
+
+def test_ties_and_corners_between_scaled_codes_are_not_rounded_apart():
+    signs, labels = torch.randn(600, 32).sign(), torch.arange(600) // 4
+    x, hamming = (0.1 * signs).requires_grad_(), 32 - signs @ signs.T
+    negatives = fastmine.mine_triplets(x, labels, normalize=False)[2]
+    assert torch.equal(negatives, hamming.masked_fill(labels[:, None] == labels, 99).argmin(1))
+    for queries in (3, 50):
+        indices = fastmine.nearest_neighbors(x[:queries], x.repeat(5, 1)[50:], k=7)[1]
+        assert torch.equal(
+            indices, hamming[:queries].repeat(1, 5)[:, 50:].argsort(stable=True)[:, :7]
+        )
+    a, p, n = listed = torch.randint(600, (3, 20_000))
+    at_corner = tuple(listed[:, hamming[a, p] == hamming[a, n]])
+    loss = fastmine.triplet_loss(x, triplets=at_corner, margin=0, normalize=False)
+    assert len(at_corner[0]) > 1000 and not torch.autograd.grad(loss, x)[0].any()
+
+
+@pytest.mark.parametrize(("size", "weight"), [(1e-11, 1e29), (1e12, 1e-30)])
+def test_extreme_anchor_weights(size, weight):
+    x, labels = size * points("random", 40), torch.arange(40) // 4
+
+    def loss(x, labels):
+        options = {"squared": False, "normalize": False, "margin": size, "reduction": "none"}
+        return weight * fastmine.triplet_loss(x, labels, **options)
+
+    [found], [expected] = (value_and_gradients(loss, rows, labels)[1] for rows in (x, x.double()))
+    assert_near(found, expected, 1e-6)
+
+
 @pytest.mark.parametrize("form", ["alone", "few_rows", "few_columns"])
 @pytest.mark.parametrize("width", [1, 3, 15, 17, 2500])
 @pytest.mark.parametrize("shape", ["random", "nested_clusters", "three_points"])

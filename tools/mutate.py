@@ -20,7 +20,7 @@ FAULTS = {
     "sign": ("sparse_loss.h", "-slope * distance_slope(rival", "slope * distance_slope(rival"),
     "filter-bound": ("quantized.h", "slack_ = 4 *", "slack_ = 0 *"),
     "cancellation": ("distance_rows.h", "kClose = 1.0 / 512", "kClose = 0"),
-    "float-range": ("point.h", "1.0f / 256 : 1e-24f", "0 : 1e-24f"),
+    "float-range": ("point.h", "? 1.0f / 256 :", "? 0 :"),
     "gallery-bound": ("gallery_search.h", "(width_ + 4 * kChain) * kRounding", "0"),
     "hinge-corner": ("triplet_rows.h", "less_than<T>(d + rule_", "at_most<T>(d + rule_"),
     "island-gaps": ("weight_block.h", "between(other, own,", "between(own, other,"),

@@ -7,7 +7,7 @@ from ..backends import importance_native
 from ..backends.importance import IGNORED_TARGET
 from ..backends.protocol import working_type
 from ..checks import FLOAT_TYPES, MAX_WIDTH, check_indices, check_length, check_rows
-from ..ops.dispatch import available_backends, load, resolve
+from ..ops.dispatch import available_backends, load, refuse_recording, resolve
 from ..ops.memory import has_memory, readable
 from ..options import check_backend
 from .kernels import kernels
@@ -19,6 +19,7 @@ def classifier_scores(logits: Tensor, targets: Tensor, *, backend: str | None = 
     A target of −100 is ignored, as in torch, and scores 0. Any other that is not a class is an
     error on the CPU, and scores NaN on a GPU, where a check would stall the queue.
     """
+    refuse_recording()
     if backend is None and _is_plain(logits, targets):  # the checks would take most of the time
         scores, valid = importance_native.scores_and_validity(logits, targets)
         if valid:

@@ -55,15 +55,29 @@ def _triton_interprets() -> bool:
 
 def is_traced() -> bool:
     """Whether torch is recording operators, and so would not see a kernel called by address."""
-    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+
+
+def refuse_recording() -> None:
+    """For a kernel with no operator around it, whose results a recorded graph would leave blank."""
+    if torch.jit.is_tracing() or (is_in_torch_dispatch_mode() and _is_in_make_fx()):
+        raise RuntimeError(
+            "torch.jit.trace and make_fx can record fastmine's losses and pairwise_distances, but "
+            "not its searches or scores; call those outside the traced function"
+        )
+
+
+def _is_in_make_fx() -> bool:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
+
+    return get_proxy_mode() is not None
 
 
 def needs_autograd(rows: Tensor, refs: Tensor | None) -> bool:
     """Whether a result must be tied to these tensors. Forward mode is sent there to be refused."""
-    wanted = (rows.requires_grad and torch.is_grad_enabled()) or unpack_dual(
-        rows
-    ).tangent is not None
-    return wanted or (refs is not None and needs_autograd(refs, None))
+    if (rows.requires_grad and torch.is_grad_enabled()) or unpack_dual(rows).tangent is not None:
+        return True
+    return refs is not None and needs_autograd(refs, None)
 
 
 def available_backends() -> list[str]:
@@ -101,6 +115,7 @@ def checks_values(backend: Backend, batch: Batch) -> bool:
 
 def choose(name: str | None, batch: Batch, operation: str | Rule) -> Backend:
     """The back end for a loss rule, or for the primitive of that name."""
+    refuse_recording()
     if batch.rows.is_cpu and name is None:
         return load("cpu")
     if name is None and _absence("cuda") is None and load("cuda").is_fastest(batch, operation):

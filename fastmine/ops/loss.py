@@ -47,6 +47,9 @@ def fused_loss(batch: Batch, objective: Objective) -> Outcome:
     ref_grad = ahead and refs is not None and refs.requires_grad
     grad = ref_grad or (ahead and rows.requires_grad)
     if is_traced():
+        if torch.jit.is_tracing():  # such a graph is run with or without gradients, unchanged
+            grad = objective.reduction != "none"
+            ref_grad = grad and refs is not None
         loss, totals, _, _, norms = _call_operator(batch, objective, grad, ref_grad, None)
         return Outcome(loss, totals, norms if grad else None)
     if not (grad or needs_autograd(rows, refs)):

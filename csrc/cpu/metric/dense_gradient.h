@@ -98,8 +98,8 @@ class DenseGradient {
               points_.add_pull(gradient_ + slot * rows_.stride, slot, other, slope);
             };
             for (size_t e = 0; columns && e < work->edges.size(); ++e) {
-              const auto [a, b, slope, close] = work->edges[e];
-              pull(a, b, slope), pull(b, a, slope);
+              const Edge& edge = work->edges[e];
+              pull(edge.first, edge.second, edge.slope), pull(edge.second, edge.first, edge.slope);
             }
           }
         });

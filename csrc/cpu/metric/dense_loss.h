@@ -79,8 +79,7 @@ class DenseLoss {
     };
     auto done = [&](const Work& work) {
       for (int64_t r = 0; r < work.anchors.count; ++r) {
-        output_.add(work.tallies[r]);
-        if (triangular_) output_.add(work.tallies[r]);
+        for (int order = 0; order < (triangular_ ? 2 : 1); ++order) output_.add(work.tallies[r]);
         output_.add_cost(work.anchors.first - points_.first_anchor + r, work.tallies[r].cost);
       }
     };

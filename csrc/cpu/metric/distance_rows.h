@@ -121,11 +121,16 @@ class DistanceRows {
     if (points.centres_exactly() && !islands.any()) {
       square = keep(T{}, [&](int64_t i, int64_t n) { return points.centred_exactly(point, i, n); });
     }
-    if (square < least_float_square(false)) {
+    if (square < kLeastFloatSquare) {
       square = keep(0.0, [&](int64_t i, int64_t n) { return islands.offset(point, island, i, n); });
     }
-    if (sizeof(T) == 4 && square > 0 && square < least_float_square(false)) throw NeedsDouble{};
+    if (sizeof(T) == 4 && square > 0 && square < kLeastFloatSquare) throw NeedsDouble{};
     squares[slot] = square;
+    // Only between such tiny entries can the square of a raw difference underflow.
+    each_vector<kLanes<T>>(raw_ && sizeof(T) == 4 ? points.width : 0, [&](int64_t i, int64_t n) {
+      const V x = load_first(point.x + i, n), size = vmax(x, -x);
+      if (bits(size > 0) & bits(size < T(1e-10))) may_underflow_ = true;
+    });
   }
 
   void make_panel(int64_t first) {
@@ -142,14 +147,24 @@ class DistanceRows {
   __attribute__((noinline)) void sum_tile(const T* const* rows, int64_t column, Tile<Vectors>& tile,
                                           Step step) const {
     const T* panel = panels_ + column / kPanel * kPanel * points.width + column % kPanel;
+    const bool many_chains = points.width > kChain * kChain;
+    Tile<Vectors> excess;
     for (int64_t begin = 0; begin < points.width; begin += kChain) {
       Tile<Vectors> sums;
       accumulate_tile(sums, rows, 1, panel, kPanel, begin, std::min(points.width, begin + kChain),
                       step);
-      FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
-        FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) {
-          tile[r][v] = begin ? tile[r][v] + sums[r][v] : sums[r][v];
+      auto each_sum = [&](auto body) FASTMINE_INLINE_LAMBDA {
+        FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
+          FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v)
+              body(tile[r][v], excess[r][v], sums[r][v]);
         }
+      };
+      if (!many_chains) {
+        each_sum([&](V& total, V&, V sum) { total = begin ? total + sum : sum; });
+      } else if (begin) {
+        each_sum([](V& total, V& over, V sum) { add_compensated(total, over, sum); });
+      } else {
+        each_sum([](V& total, V& over, V sum) { total = sum, over = V{}; });
       }
     }
   }
@@ -195,8 +210,8 @@ class DistanceRows {
       });
     };
     if (always_direct) {
-      // A raw difference fails only if its square underflows.
-      raw_ ? find_close(0, sizeof(T) == 4 ? least_float_square(false) : 0) : find_close(kClose, 0);
+      if (!raw_) find_close(kClose, 0);
+      if (may_underflow_) find_close(0, kLeastFloatSquare);
     } else if (islands.any()) {
       each_entry([&](int r, int v, V) {
         const auto [both, between, same_island] = islands.terms(slots[r], column + v * kLanes<T>);
@@ -231,12 +246,13 @@ class DistanceRows {
     set_diagonal([](T square) { return square - square; });
     for (int r = 0; r < height; ++r) {
       each_bit(close[r], [&](int bit) {
-        tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.close_distance(slots[r], column + bit);
+        tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.distance(slots[r], column + bit);
       });
     }
   }
 
   const bool raw_;
+  std::atomic<bool> may_underflow_ = false;
   Buffer<T> centred_;
   Buffer<T> panels_;
 };

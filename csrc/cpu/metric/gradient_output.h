@@ -54,7 +54,7 @@ struct GradientOutput {
     });
     set_norm(points, slot, std::sqrt(square));
     const double removed = double(along) * scale;
-    return square > std::max<double>(least_float_square(false), removed * removed / 256) &&
+    return square > std::max<double>(kLeastFloatSquare, removed * removed / 256) &&
            square < kMostFloatSquare;
   }
 };

@@ -92,7 +92,10 @@ class Islands {
       if (std::erase_if(sample, is_near) < 2) origins_.pop_back();
     }
     for (int a = 1; a < count(); ++a) {
-      for (int b = 0; b < a; ++b) between_[a][b] = between_[b][a] = square_to(b, origins_[a]);
+      for (int b = 0; b < a; ++b) {
+        between_[a][b] = between_[b][a] = square_to(b, origins_[a]);
+        if (sizeof(T) == 4 && between_[a][b] < kLeastFloatSquare) throw NeedsDouble{};
+      }
     }
   }
 

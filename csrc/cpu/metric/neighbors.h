@@ -101,17 +101,30 @@ void find_neighbors(const Points<T>& points, int64_t k, Found found) {
 // The same for a thin batch. Returns false, having found nothing, if a distance is not finite.
 template <class T, class Found>
 bool find_thin_neighbors(const Batch& batch, int64_t k, const Team& team, Found found) {
-  const int64_t count = batch.row_count, length = round_up(batch.ref_count, kLanes<T>);
+  const int64_t count = batch.row_count, length = round_up(batch.ref_count + 1, kLanes<T>);
   Buffer<T> matrix(count * length);
-  if (!ThinMatrix<T>(batch, team).write(matrix, length)) return false;
+  ThinMatrix<T> thin(batch, team);
+  if (!thin.write(matrix, length)) return false;
   auto select = [&](int64_t begin, int64_t end, int) {
-    RowNeighbors<T> nearest(length, k);
+    RowNeighbors<T> nearest(length, k + 1);  // one more shows whether the last place is contested
     for (int64_t a = begin; a < end; ++a) {
       T* d = matrix + a * length;
       std::fill(d + batch.ref_count, d + length, kInfinity<T>);
       const int64_t own = !batch.refs ? a : batch.self_indices ? batch.self_indices[a] : -1;
       if (own >= 0) d[own] = kInfinity<T>;
-      found(a, nearest.find(d));
+      const Neighbor* best = nearest.find(d);
+      auto contested = [](const Neighbor& one, const Neighbor& next) {
+        return one.distance > 0 && nearly_equal(one.distance, next.distance);
+      };
+      if (sizeof(T) == 4 && std::adjacent_find(best, best + k + 1, contested) != best + k + 1) {
+        const T bar = best[k - 1].distance * (1 + 1e-5);
+        for (int64_t j = 0; j < length; j += kLanes<T>) {
+          each_bit(bits(load(d + j) <= bar),
+                   [&](int bit) { d[j + bit] = thin.exactly(a, j + bit); });
+        }
+        best = nearest.find(d);
+      }
+      found(a, best);
     }
   };
   team.sized_for(4.0 * count * (length + 64 * k))

@@ -45,9 +45,9 @@ class PodiumScan {
   // Positives compete with complemented keys, so the smallest wins on both sides.
   enum Side { kNegatives, kPositives };
   static constexpr int32_t kNobody = INT32_MAX;
-  static constexpr int32_t kPlaceMask = 511;
+  static constexpr int32_t kCodeMask = 511;
   // Three terms lose their low bits to a key, and two indices' low bits are added to it.
-  static constexpr double kKeyError = 4 * (kPlaceMask + 1);
+  static constexpr double kKeyError = 4 * (kCodeMask + 1);
 
   struct Entry {
     int32_t key, slot;  // the key is kNobody if the place is empty
@@ -81,7 +81,7 @@ class PodiumScan {
  private:
   static constexpr int64_t kSmallBlock = 192, kLargeBlock = 384;
   static_assert(kSmallBlock % kTileRows == 0 && kSmallBlock % kFilterPanel == 0);
-  static_assert(kLargeBlock <= kPlaceMask + 1);
+  static_assert(kLargeBlock <= kCodeMask + 1);
 
   // Each lane of a row's podium covers the columns that fall in that lane. So few of them matter
   // that two places will do, with the second standing in for whatever came third.
@@ -126,8 +126,8 @@ class PodiumScan {
     for (int r = 0; r < kTileRows; ++r) {
       const int64_t anchor = std::min(first + r, relations_.anchor_count - 1);
       rows.data[r] = quantized_.anchor(anchor);
-      rows.terms[r] = (quantized_.halves[relations_.first_anchor + anchor] & ~kPlaceMask) +
-                      (anchor & kPlaceMask);
+      rows.terms[r] =
+          (quantized_.halves[relations_.first_anchor + anchor] & ~kCodeMask) + (anchor & kCodeMask);
       auto cover = [&](int64_t begin, int64_t end) {
         if (begin >= end || begin < 0) return;
         rows.masked_begin = std::min(rows.masked_begin, begin);
@@ -170,8 +170,8 @@ class PodiumScan {
       const int64_t slot = first_slot + position;
       Ints terms[kFilterVectors];
       for (int v = 0; v < kFilterVectors; ++v) {
-        terms[v] = (load(quantized_.halves + slot + v * kInts) & ~kPlaceMask) + iota<int32_t>() +
-                   int32_t((slot + v * kInts) & kPlaceMask);
+        terms[v] = (load(quantized_.halves + slot + v * kInts) & ~kCodeMask) + iota<int32_t>() +
+                   int32_t((slot + v * kInts) & kCodeMask);
       }
       for (int64_t t = 0; t < tiles; ++t) {
         const int64_t anchor = first_anchor + t * kTileRows;
@@ -258,7 +258,7 @@ class PodiumScan {
       FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) {
         if (v < which.begin || v >= which.end) continue;
         const Ints key =
-            admit(r, v, column_terms[v] + row_terms[r] - (products[r][v] & ~kPlaceMask));
+            admit(r, v, column_terms[v] + row_terms[r] - (products[r][v] & ~kCodeMask));
         row.offer(key);
         if (Symmetric) column[v].offer(key);
       }
@@ -274,9 +274,9 @@ class PodiumScan {
     FASTMINE_UNROLL for (int from = 0; from < kPlaces; ++from) {
       Ints key = podium.place[from];
       // A key's low bits are those of anchor + slot, so within a block either one gives the other.
-      const Ints code = (side == kPositives ? ~key : key) & kPlaceMask;
+      const Ints code = (side == kPositives ? ~key : key) & kCodeMask;
       Ints slot =
-          ((code - iota<int32_t>() - int32_t((first + first_partner) & kPlaceMask)) & kPlaceMask) +
+          ((code - iota<int32_t>() - int32_t((first + first_partner) & kCodeMask)) & kCodeMask) +
           int32_t(first_partner);
       FASTMINE_UNROLL for (int i = from; i < kPlaces; ++i) {
         const Ints held = winners.keys.place[i], held_slot = winners.slots[i], wins = key < held;

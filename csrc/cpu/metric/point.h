@@ -14,8 +14,16 @@
 namespace fastmine {
 
 constexpr int kDoubles = kLanes<double>;
-// Chains of this many additions keep float's rounding error near 1e-6 at any width.
+// A chain of this many additions keeps float's rounding error near 1e-6.
 constexpr int64_t kChain = 64;
+
+// Adds up any number of chains' sums with no further loss, by Kahan's method.
+template <class V>
+FASTMINE_INLINE void add_compensated(V& total, V& excess, V term) {
+  const V corrected = term - excess, sum = total + corrected;
+  excess = (sum - total) - corrected;
+  total = sum;
+}
 
 // Σ a·b over a row, where terms(start, count) gives a vector of each.
 template <class W = double, class Terms>
@@ -73,9 +81,16 @@ FASTMINE_INLINE double squared_distance(Point<T> a, Point<T> b, int64_t width) {
   });
 }
 
-// The squared distances that floats get right to 4e-6. A difference of raw rows is rounded once,
+// Outside these, squares are too near the ends of float's range to be worked with.
+constexpr float kLeastFloatSquare = 1e-24f, kMostFloatSquare = 1e28f;
+
+// Floats get a squared distance above this right to 4e-6. A difference of raw rows is rounded once,
 // but unit rows are each rounded by 6e-8 of their length first.
-constexpr float least_float_square(bool normalize) { return normalize ? 1.0f / 256 : 1e-24f; }
-constexpr float kMostFloatSquare = 1e28f;
+constexpr float least_float_square(bool normalize) {
+  return normalize ? 1.0f / 256 : kLeastFloatSquare;
+}
+
+// Whether floats may have put two distances in the wrong order, or parted a tie.
+inline bool nearly_equal(double a, double b) { return std::fabs(a - b) <= 1e-5 * std::fabs(a); }
 
 }  // namespace fastmine

@@ -55,18 +55,17 @@ class Points : public Relations {
     return fma(x, splat(low), fma(x, splat(high), -load(rounded_centre_ + start)));
   }
 
+  // The distance in floats where they will do. Unlike `distance`, it may round a tie either way.
   FASTMINE_INLINE Separation separation(int64_t slot, int64_t other) const {
     if (in_floats && metric != Metric::kDot) {
       const double square = squared_distance<T>(points_[slot], points_[other], width);
       if (square > least_float_square(normalize))
         return {distance_from_squared(square, metric), false};
     }
-    return {close_distance(slot, other), true};
+    return {distance(slot, other), true};
   }
 
-  double distance(int64_t slot, int64_t other) const { return separation(slot, other).distance; }
-
-  double close_distance(int64_t slot, int64_t other) const {
+  double distance(int64_t slot, int64_t other) const {
     const Point<T> a = points_[slot], b = points_[other];
     if (metric == Metric::kDot) {
       return -sum_products(width,
@@ -136,8 +135,8 @@ class Points : public Relations {
     });
   }
 
-  // Finds how far the points lie from the centre, after making them if `fresh`. Returns whether
-  // floats can tell them apart.
+  // One pass, in W, that makes the points if `fresh`, and sets `finite`, `spread` and
+  // `largest_square`. Returns whether floats can tell the points apart.
   template <class W>
   bool measure(bool fresh) {
     struct Part {
@@ -147,11 +146,8 @@ class Points : public Relations {
     const int64_t step = std::max(rows_per_task(), ceil_div(slot_count, 256));
     const int64_t tasks = ceil_div(slot_count, step), padded = round_up(width, kLanes<W>);
     Buffer<Part> parts(tasks);
-    Buffer<W> anchor_sums(tasks * padded);
-    row_team(slot_count).run_ranges(slot_count, step, [&](int64_t begin, int64_t end, int) {
-      Part part;
-      W* sums = anchor_sums + begin / step * padded;
-      std::fill_n(sums, padded, W(0));
+    Buffer<double> anchor_sums(tasks * padded);
+    auto add_rows = [&](int64_t begin, int64_t end, Part& part, W* sums) {
       for (int64_t slot = begin; fresh && slot < end; ++slot) {
         if (!holds_row(slot)) continue;
         points_[slot] =
@@ -171,6 +167,18 @@ class Points : public Relations {
         part.fits &= point.scale_fits_float();
         if (std::isfinite(square)) part.largest = std::max(part.largest, square);
       }
+    };
+    row_team(slot_count).run_ranges(slot_count, step, [&](int64_t begin, int64_t end, int) {
+      Part part;
+      Buffer<W> sums(padded);
+      double* totals = anchor_sums + begin / step * padded;
+      std::fill_n(totals, padded, 0.0);
+      for (int64_t first = begin; first < end; first += rows_per_task()) {
+        std::fill_n(sums.data(), padded, W(0));
+        add_rows(first, std::min(end, first + rows_per_task()), part, sums);
+        for (int64_t i = 0; i < padded; i += kDoubles)
+          store(totals + i, load(totals + i) + load_as<double>(sums + i));
+      }
       parts[begin / step] = part;
     });
 
@@ -184,8 +192,7 @@ class Points : public Relations {
     }
     const double mean_square = sum_squares(padded, [&](int64_t i, int64_t) {
       Vec<double> sum{};
-      for (int64_t task = 0; task < tasks; ++task)
-        sum += load_as<double>(anchor_sums + task * padded + i);
+      for (int64_t task = 0; task < tasks; ++task) sum += load(anchor_sums + task * padded + i);
       return sum / double(anchor_count);
     });
     const double mean = squares / anchor_count, variance = mean - mean_square;

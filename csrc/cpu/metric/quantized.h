@@ -100,7 +100,7 @@ class Quantized {
       }
     });
     // Floats move a unit row by 1.2e-7 before it is rounded. The constant covers their other
-    // errors, here and in the distances that decide between candidates.
+    // errors.
     const double moved = std::sqrt(*std::max_element(residuals + 0, residuals + panel_count)) +
                          (points.in_floats ? 0.1 + points.normalize * 1.2e-7 * scale : 1e-3);
     slack_ = 4 * moved;  // two rows to a distance, and two distances to a comparison

@@ -37,7 +37,8 @@ void write_sparse_gradient(const Points<T>& points, const Edge* edges, int64_t c
     const int64_t slot = first_slot + target;
     for (int64_t i = 0; i < padded; i += kLanes<Sum>) store(sums + i, Vec<Sum>{});
     for (const Pull* pull = pulls + starts[target]; pull != pulls + starts[target + 1]; ++pull) {
-      if (sizeof(Sum) == 8 || pull->close) {
+      const double size = std::fabs(pull->slope);
+      if (sizeof(Sum) == 8 || pull->close || size < 1e-30 || size > 1e30) {
         points.add_pull(sums, slot, pull->other, pull->slope);
       } else {
         points.template add_pull<Sum>(sums, slot, pull->other, pull->slope);

@@ -23,8 +23,15 @@ template <class T>
 FASTMINE_INLINE void add_exact_triplet(const Points<T>& points, const TripletRule& rule, Item item,
                                        double weight, Tally& tally, Edge* edges) {
   const int32_t a = points.first_anchor + item.anchor, p = item.first, n = item.last;
-  const Separation positive = points.separation(a, p), negative = points.separation(a, n);
-  const Separation other = rule.swap ? points.separation(p, n) : negative;
+  Separation positive = points.separation(a, p), negative = points.separation(a, n);
+  Separation other = rule.swap ? points.separation(p, n) : negative;
+  const bool at_corner =
+      nearly_equal(positive.distance + rule.margin, std::min(negative.distance, other.distance));
+  if (points.in_floats &&
+      (at_corner || (rule.swap && nearly_equal(negative.distance, other.distance)))) [[unlikely]] {
+    positive.distance = points.distance(a, p), negative.distance = points.distance(a, n);
+    other.distance = rule.swap ? points.distance(p, n) : negative.distance;
+  }
   const bool swapped = other.distance < negative.distance;
   const Separation rival = swapped ? other : negative;
   const double slope =

@@ -50,6 +50,15 @@ class ThinMatrix {
     return finite_;
   }
 
+  // One entry again, in doubles.
+  T exactly(int64_t anchor, int64_t ref) {
+    const auto [few, many] = few_anchors_ ? std::pair(anchor, ref) : std::pair(ref, anchor);
+    const int64_t width = batch_.width;
+    Buffer<T> scratch(is_half(batch_.storage) * round_up(width, kLanes<T>));
+    return exactly(few_[few],
+                   point(elements(many_, batch_.storage, many * width, width, scratch.data()), 0));
+  }
+
  private:
   using V = Vec<T>;
   static constexpr int kTogether = std::min(4, kLanes<T>);
@@ -117,6 +126,7 @@ class ThinMatrix {
       return Scaled ? point.template at<T>(i, n) : load_first(point.x + i, n);
     };
     std::fill_n(totals, Owns, V{});
+    V excess[Owns] = {};
     for (int64_t first = 0; first < batch_.width; first += kChain * kLanes<T>) {
       const int64_t length = std::min(kChain * kLanes<T>, batch_.width - first);
       V sums[Owns][kLanes<T>];
@@ -136,8 +146,9 @@ class ThinMatrix {
             std::copy_n(some[own], kTogether, sums[own] + top);
       }
       for (int own = 0; own < Owns; ++own) {
-        totals[own] +=
+        const V sum =
             fold_each(sums[own], [](V a, V b) { return even_lanes(a, b) + odd_lanes(a, b); });
+        add_compensated(totals[own], excess[own], sum);
       }
     }
   }

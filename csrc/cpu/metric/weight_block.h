@@ -204,8 +204,7 @@ class WeightBlock {
       });
       each_bit(tile.close[r], [&](int bit) {
         const int64_t j = column + bit;
-        const double d =
-            points.metric == Metric::kEuclidean ? points.close_distance(first + r, j) : 0;
+        const double d = points.metric == Metric::kEuclidean ? points.distance(first + r, j) : 0;
         const double slope = distances(r)[j] * distance_slope(d, points.metric);
         body(r, j, [&](T* sums, int64_t slot, int64_t other) {
           points.add_pull(sums, slot, other, slope);
