@@ -39,6 +39,17 @@ bool is_short_list(const Batch& batch, Mining mining) {
   return batch.listed_count >= 0 && 16 * distances < rows * refs + 100 * (rows + refs);
 }
 
+// Batch-hard and pairs do little with each row. AMD's cores may lie on different chiplets, and then
+// moving a few hundred rows between them takes longer than one core with AVX-512 does.
+Team team_for([[maybe_unused]] const Batch& batch, [[maybe_unused]] Mining mining,
+              const Team& team) {
+#if defined(__AVX512F__)
+  const bool light = mining == Mining::kHard || mining == Mining::kPairs;
+  if (light && __builtin_cpu_is("amd")) return team.sized_for(work_of(batch) / 2);
+#endif
+  return team;
+}
+
 }  // namespace
 
 void loss(const Batch& batch, const Objective& objective, const LossResult& result,
@@ -50,21 +61,22 @@ void loss(const Batch& batch, const Objective& objective, const LossResult& resu
                               objective.mining == Mining::kPairs ? 2 : batch.ref_count};
     for (int i = 0; i < 3; ++i) check_range(batch.listed + i * listed, listed, 0, limits[i]);
   }
-  with_points(batch, team, [&]<class T>(const Points<T>& points) {
-    LossOutput<T> output(points, objective, result);
-    if (!points.finite) {
-      output.write_not_finite();
-    } else if (is_short_list(batch, objective.mining)) {
-      sparse_loss(
-          points, objective, listed, [&](int64_t i) { return listed_item(batch, i); }, output);
-    } else if (listed < 0 && objective.mining == Mining::kHard) {
-      const Buffer<Picks> picks = find_picks(points, kFarthest, kNearest);
-      auto item = [&](int64_t a) { return Item{a, picks[a].positive, picks[a].negative}; };
-      sparse_loss(points, objective, batch.row_count, item, output);
-    } else {
-      DenseLoss<T>(batch, points, objective, output).run();
-    }
-  });
+  with_points(
+      batch, team_for(batch, objective.mining, team), [&]<class T>(const Points<T>& points) {
+        LossOutput<T> output(points, objective, result);
+        if (!points.finite) {
+          output.write_not_finite();
+        } else if (is_short_list(batch, objective.mining)) {
+          sparse_loss(
+              points, objective, listed, [&](int64_t i) { return listed_item(batch, i); }, output);
+        } else if (listed < 0 && objective.mining == Mining::kHard) {
+          const Buffer<Picks> picks = find_picks(points, kFarthest, kNearest);
+          auto item = [&](int64_t a) { return Item{a, picks[a].positive, picks[a].negative}; };
+          sparse_loss(points, objective, batch.row_count, item, output);
+        } else {
+          DenseLoss<T>(batch, points, objective, output).run();
+        }
+      });
 }
 
 void extremes(const Batch& batch, Pick positive, Pick negative, int64_t* out, const Team& team) {

@@ -13,6 +13,13 @@ struct Separation {
   bool close;
 };
 
+// A call makes several passes, and moves its rows between cores in each, so a small one is best
+// left to one thread throughout.
+inline double work_of(const Batch& batch) {
+  const double rows = batch.row_count + (batch.refs ? batch.ref_count : 0) + batch.listed_count;
+  return (double(batch.row_count) * batch.ref_count / 40 + 6 * rows) * (batch.width + 32);
+}
+
 template <class T>
 class Points : public Relations {
  public:
@@ -102,13 +109,6 @@ class Points : public Relations {
   double largest_square = 0;  // of |u − centre|, over the finite rows
 
  private:
-  // A call makes several passes, and moves its rows between cores in each, so a small one is best
-  // left to one thread throughout.
-  static double work_of(const Batch& batch) {
-    const double rows = batch.row_count + (batch.refs ? batch.ref_count : 0) + batch.listed_count;
-    return (double(batch.row_count) * batch.ref_count / 40 + 6 * rows) * (batch.width + 32);
-  }
-
   Point<T> make_point(const T* x) const { return Point<T>::of(x, width, normalize); }
 
   // Centring changes no distance, but keeps |u|² + |v|² − 2u·v from cancelling. A median of a few
