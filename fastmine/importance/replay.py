@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..ops.joining import joined
 from .inputs import run_model, take_rows
 
 Buffers = dict[nn.Module, dict[str, Tensor]]
@@ -33,14 +34,26 @@ class ChunkedForward:
 
     @torch.no_grad()
     def _embed_chunks(self, stateful: list[nn.Module], narrow: bool) -> None:
-        self._stateful, outputs = stateful, []
-        self.states: list[State] = []
-        for rows in self.chunks:
-            self.states.append(State(_random_state(self._devices), _copies(self._stateful)))
-            outputs.append(self.embed(rows))
-            if narrow and len(outputs) == 1:  # constant buffers can be large, so stop copying them
+        self._stateful = stateful
+        self.states = [self._present()]
+
+        def outputs() -> Iterator[Tensor]:
+            yield self.embed(self.chunks[0])
+            if narrow:  # constant buffers can be large, so stop copying them
                 self._stateful = _changed(self.states[0].buffers)
-        self.embeddings = torch.cat(outputs)
+            # The states' room is set aside at once, for the reason that `joined` gives.
+            self.states += [self._present() for _ in self.chunks[1:]]
+            for rows, state in zip(self.chunks[1:], self.states[1:], strict=True):
+                random, buffers = self._present()
+                _overwrite(state.random, random)
+                for module, copies in buffers.items():
+                    _overwrite(state.buffers[module], copies)
+                yield self.embed(rows)
+
+        self.embeddings = joined(outputs(), sum(map(len, self.chunks)))
+
+    def _present(self) -> State:
+        return State(_random_state(self._devices), _copies(self._stateful))
 
     def embed(self, rows: Tensor) -> Tensor:
         output = run_model(self._model, take_rows(self._inputs, rows))
@@ -133,6 +146,16 @@ def _copies(modules: Iterable[nn.Module]) -> Buffers:
         module: {name: buffer.clone() for name, buffer in _buffers(module).items()}
         for module in modules
     }
+
+
+def _overwrite(kept: dict[Any, Tensor], fresh: dict[Any, Tensor]) -> None:
+    """Makes `kept` equal to `fresh`, in its own memory where that fits."""
+    rooms = kept.copy()
+    kept.clear()
+    for key, value in fresh.items():
+        room = rooms.get(key, value)
+        forms = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (room, value)]
+        kept[key] = room.copy_(value) if forms[0] == forms[1] else value
 
 
 def _buffers(module: nn.Module) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..backends.protocol import Batch
+from .joining import joined
 from .memory import plain
 
 _LABELS_AT_ONCE = 2**20
@@ -34,7 +35,7 @@ def _label_words(labels: Tensor, name: str) -> Tensor:
     step = _LABELS_AT_ONCE // labels.shape[1] + 1
     if labels.shape[0] <= step:
         return _bit_sets(labels, name)
-    return torch.cat([_bit_sets(part, name) for part in labels.split(step)])
+    return joined((_bit_sets(part, name) for part in labels.split(step)), labels.shape[0])
 
 
 def _bit_sets(labels: Tensor, name: str) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..importance.sampler import ImportanceSampler
 from ..losses import contrastive_loss
 from ..models import SiameseMLP, SmallCNN
+from ..ops.joining import joined
 from ..train import storage
 from .digits import PAIRINGS, Digits, draw_pairs, load_digits
 from .stage import Curve, Stage
@@ -155,4 +156,4 @@ def _pair_loss(embeddings: Tensor, labels: Tensor, pairs: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _outputs(model: torch.nn.Module, digits: Digits) -> Tensor:
-    return torch.cat([model(images) for images in digits.images.split(128)])
+    return joined(map(model, digits.images.split(128)), len(digits.images))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import fastmine
+from fastmine.ops.joining import joined
 from fastmine.train.pair_counts import val_at_far
 from fastmine.train.pairs import Pairs, draw_pairs
 
@@ -32,7 +33,7 @@ def score(embeddings: Tensor, labels: np.ndarray, pairs: Pairs | None = None) ->
 
 def paired_distances(embeddings: Tensor, first: Tensor, second: Tensor) -> Tensor:
     parts = zip(first.split(PAIRS_AT_ONCE), second.split(PAIRS_AT_ONCE), strict=True)
-    return torch.cat([(embeddings[i] - embeddings[j]).square().sum(1) for i, j in parts])
+    return joined(((embeddings[i] - embeddings[j]).square().sum(1) for i, j in parts), len(first))
 
 
 def retrieval(embeddings: Tensor, labels: Tensor) -> dict[str, Any]:

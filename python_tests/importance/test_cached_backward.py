@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -252,3 +253,15 @@ def test_regrouped_rows_may_round_otherwise(x):
     cached_backward(model, x, sparse_loss, chunk_size=10)  # its 16 rows come back as 10 and 6
     sparse_loss(twin(x)).backward()
     assert (gradient(model) - gradient(twin)).norm() < 0.05 * gradient(twin).norm()
+
+
+def test_no_chunks_output_is_kept_to_split_the_heap():
+    model, outputs, alive = nn.Linear(3, 2), [], []
+
+    def count(module, inputs, output):
+        alive.append(sum(earlier() is not None for earlier in outputs))
+        outputs.append(weakref.ref(output))
+
+    model.register_forward_hook(count)
+    cached_backward(model, torch.randn(40, 3), lambda e: e.square().sum(), chunk_size=2)
+    assert len(alive) >= 40 and max(alive) <= 1

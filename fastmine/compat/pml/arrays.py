@@ -24,6 +24,28 @@ def library_of(array: Array) -> Any:
     return torch if isinstance(array, Tensor) else np
 
 
+class Column:
+    """An array that grows by doubling: `ops.joining.joined` for a length that is not known."""
+
+    def __init__(self) -> None:
+        self._room: Array = None
+        self._size = 0
+
+    def extend(self, part: Array) -> None:
+        size = self._size + len(part)
+        if self._room is None:
+            self._room = part
+        elif size > len(self._room):
+            self._room = library_of(part).concatenate([self.values, part] * 2)
+        else:
+            self._room[self._size : size] = part
+        self._size = size
+
+    @property
+    def values(self) -> Array:
+        return self._room[: self._size]
+
+
 def repeated(array: Array, times: Array) -> Array:
     return array.repeat_interleave(times) if isinstance(array, Tensor) else array.repeat(times)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from ...backends.protocol import Batch, TripletRule, working_type
 from ...ops.distances import distance_matrix
-from .arrays import Array, as_array, as_tensors, library_of, true_entries
+from .arrays import Array, Column, as_array, as_tensors, library_of, true_entries
 from .batches import direction
 
 Columns = tuple[Tensor, ...]
@@ -59,7 +59,7 @@ def bounded_pairs(batch: Batch, bounds: Bounds, sort_positives: bool = False) ->
         return *every_pair(batch, True), *every_pair(batch, False)
     count = batch.rows.shape[0]
     height = max(_STRIP_ROWS, _STRIP_ENTRIES // batch.references.shape[0])
-    parts = []
+    columns = [Column() for _ in range(4)]
     for start in range(0, count, height):
         strip = slice(start, start + height)
         sides = (batch.rows[strip], batch.references) if height < count else batch[:2]
@@ -72,10 +72,11 @@ def bounded_pairs(batch: Batch, bounds: Bounds, sort_positives: bool = False) ->
         a2, n = true_entries(others)
         if sort_positives and len(p):
             p = _sorted_within_anchors(a1, p, direction(batch) * d[a1, p])
-        parts.append((a1 + start, p, a2 + start, n) if start else (a1, p, a2, n))
-    if len(parts) == 1:
-        return as_tensors(*parts[0])
-    return as_tensors(*map(library_of(d).concatenate, zip(*parts, strict=True)))
+        if height >= count:
+            return as_tensors(a1, p, a2, n)
+        for column, part in zip(columns, (a1 + start, p, a2 + start, n), strict=True):
+            column.extend(part)
+    return as_tensors(*(column.values for column in columns))
 
 
 def _sorted_within_anchors(anchors: Array, others: Array, values: Array) -> Array:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...backends.importance import Factor, ImportanceBackend
+from ...ops.joining import joined
 from .rows import add_up, gather
 
 _MOST_PULLED_BACK = 2**22  # entries at a time
@@ -108,7 +109,8 @@ def _plain_norms(terms: list[Tensor | Pullback]) -> Tensor:
         if isinstance(term, Pullback):
             step = max(1, _MOST_PULLED_BACK // term.weight.numel())
             starts = range(0, len(term.grads), step)
-            return torch.cat([squares(slice(start, start + step)) for start in starts])
+            parts = (squares(slice(start, start + step)) for start in starts)
+            return joined(parts, len(term.grads))
     return squares(slice(None))
 
 
