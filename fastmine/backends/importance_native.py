@@ -9,6 +9,7 @@ from torch import Tensor
 from . import instruction_sets
 from .codes import STORAGES
 from .importance import CANCELLED, Factor, offset_table
+from .protocol import working_like
 
 
 class OuterProducts:
@@ -70,11 +71,11 @@ def classifier_scores(logits: Tensor, targets: Tensor) -> Tensor:
 
 def scores_and_validity(logits: Tensor, targets: Tensor) -> tuple[Tensor, bool]:
     """`classifier_scores`, and whether every target was a class or ignored."""
-    (rows, classes), code = logits.shape, STORAGES[logits.dtype]
-    scores = logits.new_empty(rows) if code < 2 else logits.new_empty(rows, dtype=torch.float32)
+    rows, classes = logits.shape
+    scores = working_like(logits).new_empty(rows)
     return scores, instruction_sets.kernels("importance").classifier_scores(
         torch.get_num_threads(),
-        code,
+        STORAGES[logits.dtype],
         logits.data_ptr(),
         targets.data_ptr(),
         rows,

@@ -17,6 +17,7 @@ from .protocol import (
     Reduction,
     Rule,
     TripletRule,
+    working_like,
 )
 
 _MINING = {"hard": 0, "semihard": 1, "band": 2, "pairs": 3}
@@ -29,11 +30,6 @@ def _address(tensor: Tensor | None) -> int:
 def _in_float64(batch: Batch) -> Batch:
     refs = None if batch.refs is None else batch.refs.double()
     return batch._replace(rows=batch.rows.double(), refs=refs)
-
-
-def _working(rows: Tensor) -> Tensor:
-    """A tensor of the working type. Allocating after it is quicker than naming a type."""
-    return rows if rows.itemsize > 2 else rows.new_empty(0, dtype=torch.float32)
 
 
 def _run(kernel: str, batch: Batch, *arguments: Any) -> bool:
@@ -77,7 +73,7 @@ def loss(
     ref_grad: bool,
     anchor_weights: Tensor | None,
 ) -> LossResult:
-    new, (count, width) = _working(batch.rows).new_empty, batch.rows.shape
+    new, (count, width) = working_like(batch.rows).new_empty, batch.rows.shape
     result = LossResult(
         new(count if reduction == "none" else ()),
         new(len(TOTALS), dtype=torch.float64),
@@ -115,7 +111,7 @@ def list_triplets(
 
 
 def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Tensor]:
-    found = _working(batch.rows).new_empty(batch.rows.shape[0], k)
+    found = working_like(batch.rows).new_empty(batch.rows.shape[0], k)
     indices = torch.empty_like(found, dtype=torch.int64)
     if _run("nearest", batch, k, found.data_ptr(), indices.data_ptr(), progress):
         return found, indices
@@ -124,7 +120,7 @@ def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Te
 
 
 def distances(batch: Batch) -> Tensor:
-    matrix = _working(batch.rows).new_empty(batch.rows.shape[0], batch.references.shape[0])
+    matrix = working_like(batch.rows).new_empty(batch.rows.shape[0], batch.references.shape[0])
     if _run("distances", batch, matrix.data_ptr()):
         return matrix
     return distances(_in_float64(batch)).float()

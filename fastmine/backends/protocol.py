@@ -171,3 +171,8 @@ class Backend(Protocol):
 
 def working_type(rows: Tensor) -> torch.dtype:
     return torch.float64 if rows.dtype is torch.float64 else torch.float32
+
+
+def working_like(rows: Tensor) -> Tensor:
+    """A tensor of the working type. Allocating after it is quicker than naming a type."""
+    return rows if rows.itemsize > 2 else rows.new_empty(0, dtype=torch.float32)

@@ -7,8 +7,9 @@ from ..backends import importance_native
 from ..backends.importance import IGNORED_TARGET
 from ..backends.protocol import working_type
 from ..checks import FLOAT_TYPES, MAX_WIDTH, check_indices, check_length, check_rows
-from ..ops.dispatch import available_backends, load, refuse_recording, resolve
+from ..ops.dispatch import available_backends, load, resolve
 from ..ops.memory import has_memory, readable
+from ..ops.recording import refuse_recording
 from ..options import check_backend
 from .kernels import kernels
 

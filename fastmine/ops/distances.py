@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ..backends.protocol import Batch, working_type
-from .dispatch import choose, is_traced, needs_autograd
+from .dispatch import choose
 from .first_order import first_order_only, without_graph
 from .memory import plain
 from .prepare import prepare
+from .recording import is_traced, needs_autograd
 
 
 def distance_matrix(batch: Batch, backend: str | None) -> Tensor:

@@ -19,11 +19,12 @@ from ..backends.protocol import (
     TripletRule,
     working_type,
 )
-from .dispatch import checks_values, choose, is_traced, needs_autograd
+from .dispatch import checks_values, choose
 from .first_order import first_order_only, without_graph
 from .guards import guard_indices
 from .memory import plain
 from .prepare import prepare
+from .recording import is_traced, needs_autograd
 
 
 class Objective(NamedTuple):

@@ -39,7 +39,7 @@ class GallerySearch {
         centre_(stride_, T(0)),
         panels_(round_up(count_, kPanel) * width_) {
     for (int64_t q = 0; q < count_; ++q) {
-      queries_[q] = point(query_rows_.data, q);
+      queries_[q] = point_of_row(batch_, query_rows_.data, q);
       each_vector<kLanes<T>>(width_, [&](int64_t i, int64_t n) {
         store(centre_ + i, load(centre_ + i) + queries_[q].template at<T>(i, n) / T(count_));
       });
@@ -95,10 +95,6 @@ class GallerySearch {
     std::vector<T> bars;          // a row is ruled out if trusted·|w|² − 2z·w is above this
   };
 
-  Point<T> point(const T* rows, int64_t row) const {
-    return Point<T>::of(rows + row * width_, width_, batch_.normalize);
-  }
-
   // Writes u − centre, and returns the trusted part of its square.
   FASTMINE_INLINE T centre(Point<T> point, T* to) {
     const double square = sum_squares<T>(width_, [&](int64_t i, int64_t n) {
@@ -123,7 +119,7 @@ class GallerySearch {
       const T* rows[kTileRows];
       T squares[kTileRows];
       for (int r = 0; r < kTileRows; ++r)
-        points[r] = point(stored, std::min<int64_t>(r, height - 1));
+        points[r] = point_of_row(batch_, stored, std::min<int64_t>(r, height - 1));
       for (int r = 0; r < kTileRows; ++r) {
         rows[r] = centred + r * stride_;
         squares[r] = centre(points[r], centred + r * stride_);

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/row_math.h"
+#include "api.h"
 #include "cpu/simd.h"
 
 namespace fastmine {
@@ -73,6 +73,11 @@ struct Point {
 
   bool scale_fits_float() const { return scale < 1e20 && (scale > 1e-20 || scale == 0); }
 };
+
+template <class T>
+FASTMINE_INLINE Point<T> point_of_row(const Batch& batch, const T* rows, int64_t row) {
+  return Point<T>::of(rows + row * batch.width, batch.width, batch.normalize);
+}
 
 template <class W, class T>
 FASTMINE_INLINE double squared_distance(Point<T> a, Point<T> b, int64_t width) {

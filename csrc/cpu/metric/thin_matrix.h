@@ -30,7 +30,7 @@ class ThinMatrix {
         many_(side(!few_anchors_)),
         few_rows_(side(few_anchors_), batch.storage, few_count_ * batch.width, team),
         few_(few_count_) {
-    for (int64_t i = 0; i < few_count_; ++i) few_[i] = point(few_rows_.data, i);
+    for (int64_t i = 0; i < few_count_; ++i) few_[i] = point_of_row(batch_, few_rows_.data, i);
   }
 
   // Writes d(i, j) to out[i·stride + j]. Returns false if a distance was not finite.
@@ -55,8 +55,10 @@ class ThinMatrix {
     const auto [few, many] = few_anchors_ ? std::pair(anchor, ref) : std::pair(ref, anchor);
     const int64_t width = batch_.width;
     Buffer<T> scratch(is_half(batch_.storage) * round_up(width, kLanes<T>));
-    return exactly(few_[few],
-                   point(elements(many_, batch_.storage, many * width, width, scratch.data()), 0));
+    return exactly(
+        few_[few],
+        point_of_row(batch_, elements(many_, batch_.storage, many * width, width, scratch.data()),
+                     0));
   }
 
  private:
@@ -67,15 +69,11 @@ class ThinMatrix {
     return anchors || !batch_.refs ? batch_.rows : batch_.refs;
   }
 
-  Point<T> point(const T* rows, int64_t row) const {
-    return Point<T>::of(rows + row * batch_.width, batch_.width, batch_.normalize);
-  }
-
   void write_group(const T* rows, int64_t first, int64_t count, T* out, int64_t stride) {
     Point<T> group[kLanes<T>];
     uint32_t unfit = 0;
     for (int r = 0; r < kLanes<T>; ++r) {
-      group[r] = point(rows, std::min<int64_t>(r, count - 1));
+      group[r] = point_of_row(batch_, rows, std::min<int64_t>(r, count - 1));
       if (batch_.normalize) unfit |= uint32_t{!group[r].scale_fits_float()} << r;
     }
     // Rows narrower than a vector are turned on their side, so that every lane has work.
