@@ -186,6 +186,8 @@ def test_a_traced_graph_works_on_new_rows(operation, trace, needs_gradient):
     (x, labels), (other, _) = batch(), batch()
     traced = trace(lambda x: operation(x, labels), x.requires_grad_(needs_gradient))
     assert torch.equal(traced(other), operation(other, labels))
+    if needs_gradient:
+        assert_near(gradient(traced(other), other), gradient(operation(other, labels), other), 1e-6)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -81,9 +81,11 @@ def test_other_functions(call, error, message):
 
 
 def test_a_large_label_matrix_is_packed_and_checked_to_its_last_row():
-    x, classes = torch.randn(700, 4), torch.randint(2900, 3001, (700,))
+    x, classes = torch.randn(700, 4, requires_grad=True), torch.randint(2900, 3001, (700,))
     labels = torch.nn.functional.one_hot(classes, 3001).to(torch.int8)
-    torch.testing.assert_close(triplet_loss(x, labels), triplet_loss(x, classes))
+    found, expected = triplet_loss(x, labels), triplet_loss(x, classes)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(found, x), torch.autograd.grad(expected, x))
     labels[-1, 0] = 2
     with pytest.raises(ValueError, match="must be multi-hot"):
         triplet_loss(x, labels)
