@@ -1,4 +1,4 @@
-from fastmine.cli import main
+from fastmine.app.cli import main
 
 if __name__ == "__main__":
     main()

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .arguments.batches import Labels, labelled_batch, unlabelled_batch
+from .arguments.options import check_backend, parse_distance
+from .arguments.values import check_count, check_tensor
 from .backends.protocol import Batch, Progress, working_type
-from .checks import check_count, check_tensor
-from .inputs import Labels, labelled_batch, unlabelled_batch
 from .ops import search
 from .ops.distances import distance_matrix
-from .options import check_backend, parse_distance
 from .progress import reporting
 
 

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .arguments.batches import Labels, Listed
+from .arguments.values import FLOAT_TYPES
 from .backends.protocol import Batch, Count, PairRule, SoftmaxRule, Sum
-from .checks import FLOAT_TYPES
-from .inputs import Labels, Listed
 from .modules import ClassifierLoss, ContrastiveLoss, FusedLossModule, InfoNCELoss, TripletLoss
 from .ops.loss import fused_loss, inspect_loss
 from .ops.objective import Objective

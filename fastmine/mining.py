@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from .arguments.batches import Labels
+from .arguments.values import check_count
 from .backends.protocol import Batch, Progress, TripletRule
-from .checks import check_count
-from .inputs import Labels
 from .losses.triplet import triplet_options
 from .ops import search
 from .ops.objective import with_numbers

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .arguments.batches import Labels, Listed
+from .arguments.options import Options
+from .arguments.values import check_count
 from .backends.protocol import Batch
-from .checks import check_count
-from .inputs import Labels, Listed
 from .losses.arcface import arcface_options
 from .losses.circle import circle_options
 from .losses.contrastive import contrastive_options
@@ -21,7 +22,6 @@ from .losses.supcon import supcon_options
 from .losses.triplet import triplet_options
 from .ops.loss import Report, fused_loss
 from .ops.objective import Objective
-from .options import Options
 from .stats import Stats
 
 

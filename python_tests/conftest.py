@@ -16,9 +16,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import fastmine
+from fastmine.app.allocator import reuse_freed_memory
 from fastmine.backends.cpu import instruction_sets
 from fastmine.ops.dispatch import forget_choices
-from fastmine.train.allocator import reuse_freed_memory
 from python_tests import pairwise
 from python_tests.gpu.triton_cases import emulate_matrix_products, speed_up_interpreter
 from python_tests.softmax_cases import SOFTMAX_LOSSES

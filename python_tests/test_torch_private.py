@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastmine.ops import torch_private
+from fastmine import torch_private
 from python_tests.ranks import leave_group
 
 

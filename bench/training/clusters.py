@@ -16,13 +16,13 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 from torch.nn.functional import normalize
 
-from fastmine.inference.cluster_threshold import threshold_for_run
-from fastmine.inference.clustering import cluster
+from fastmine.app.allocator import reuse_freed_memory
+from fastmine.app.data.sources import read_data
+from fastmine.app.evaluation.threshold import choose_threshold
+from fastmine.app.inference.cluster_threshold import threshold_for_run
+from fastmine.app.inference.clustering import cluster
+from fastmine.app.training.run import train
 from fastmine.train import load_run
-from fastmine.train.allocator import reuse_freed_memory
-from fastmine.train.data.sources import read_data
-from fastmine.train.evaluation.threshold import choose_threshold
-from fastmine.train.run import train
 
 
 def show(name, rows, labels, threshold):

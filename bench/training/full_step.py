@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from fastmine.train.allocator import reuse_freed_memory
-from fastmine.train.data.sources import read_data
-from fastmine.train.defaults import make_recipe
-from fastmine.train.ranks import Ranks
-from fastmine.train.recipe import MODELS
-from fastmine.train.trainer import Trainer
+from fastmine.app.allocator import reuse_freed_memory
+from fastmine.app.data.sources import read_data
+from fastmine.app.ranks import Ranks
+from fastmine.app.runs.recipe import MODELS
+from fastmine.app.training.defaults import make_recipe
+from fastmine.app.training.trainer import Trainer
 
 
 def write_images(folder):

@@ -17,10 +17,10 @@ import torch
 from matplotlib.figure import Figure
 
 import fastmine
-from fastmine.train.data.sources import read_data
-from fastmine.train.defaults import make_recipe
-from fastmine.train.ranks import Ranks
-from fastmine.train.trainer import Trainer
+from fastmine.app.data.sources import read_data
+from fastmine.app.ranks import Ranks
+from fastmine.app.training.defaults import make_recipe
+from fastmine.app.training.trainer import Trainer
 
 RECIPE = {
     "model": "small-cnn",

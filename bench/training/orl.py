@@ -15,14 +15,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fastmine.train.allocator import reuse_freed_memory
-from fastmine.train.data.holdout import hold_out
-from fastmine.train.data.sources import read_data
-from fastmine.train.evaluation import metrics
-from fastmine.train.ranks import Ranks
-from fastmine.train.recipe import Recipe
-from fastmine.train.run import train
-from fastmine.train.trainer import Trainer
+from fastmine.app.allocator import reuse_freed_memory
+from fastmine.app.data.holdout import hold_out
+from fastmine.app.data.sources import read_data
+from fastmine.app.evaluation import metrics
+from fastmine.app.ranks import Ranks
+from fastmine.app.runs.recipe import Recipe
+from fastmine.app.training.run import train
+from fastmine.app.training.trainer import Trainer
 
 
 def frozen_features(model, data, size):

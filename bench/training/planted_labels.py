@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 import fastmine
-from fastmine.inference.suspects import suspect_labels
+from fastmine.app.allocator import reuse_freed_memory
+from fastmine.app.data.decoding import decode
+from fastmine.app.data.sources import read_data
+from fastmine.app.inference.suspects import suspect_labels
+from fastmine.app.training.run import train
 from fastmine.train import load_run
-from fastmine.train.allocator import reuse_freed_memory
-from fastmine.train.data.decoding import decode
-from fastmine.train.data.sources import read_data
-from fastmine.train.run import train
 
 PLANTED, IDENTITIES = 40, 50
 

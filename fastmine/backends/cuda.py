@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.torch_private import current_stream_handle
+from ..torch_private import current_stream_handle
 from .protocol import (
     FARTHEST,
     NEAREST,

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ..arguments.values import FLOAT_TYPES
 from ..backends.protocol import Metric
-from ..checks import FLOAT_TYPES
 from ..ops.dispatch import float64_device
-from ..ops.torch_private import func_transform_is_running
+from ..torch_private import func_transform_is_running
 
 
 class Path(NamedTuple):

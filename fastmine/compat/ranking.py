@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arguments.batches import keyed_batch
 from ..backends.protocol import SoftmaxRule
 from ..extras import require
-from ..inputs import keyed_batch
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 from ..ops.objective import Objective

@@ -20,12 +20,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..arguments.batches import labelled_batch
 from ..backends.protocol import Batch, Metric, PairRule, TripletRule
 from ..extras import require
-from ..inputs import labelled_batch
 from ..ops.loss import fused_loss
 from ..ops.objective import Objective
-from ..ops.torch_private import EditsLoadedState
+from ..torch_private import EditsLoadedState
 from .passthrough import pass_through
 from .paths import FUSED, Path, ReportsPath, Unfusable, cosine_metric, label_bits, plain_number
 from .ranking import ranking_loss

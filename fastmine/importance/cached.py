@@ -6,11 +6,18 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
-from ..checks import as_tensor, check_choice, check_count, check_indices, check_number
-from ..ops.torch_private import as_one_forward_pass
+from ..arguments.values import as_tensor, check_choice, check_count, check_indices, check_number
+from ..torch_private import as_one_forward_pass
 from .chunked import ChunkedForward
 from .gradient_sums import GradientSums
-from .inputs import check_loss, check_model, count_rows, run_model, take_rows, without_autocast
+from .model_inputs import (
+    check_loss,
+    check_model,
+    count_rows,
+    run_model,
+    take_rows,
+    without_autocast,
+)
 from .nested import Path
 from .thinning import thin
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .inputs import run_model, take_rows
+from .model_inputs import run_model, take_rows
 from .nested import Path
 from .outputs import JoinedOutput, tensors_by_path
 from .replay import History

@@ -4,13 +4,13 @@ import math
 
 from torch import Tensor
 
+from ..arguments.batches import Labels
+from ..arguments.options import check_backend
+from ..arguments.values import as_tensor, check_indices, check_length, check_rows
 from ..backends.importance import IGNORED_TARGET
 from ..backends.protocol import Job, working_type
-from ..checks import as_tensor, check_indices, check_length, check_rows
-from ..inputs import Labels
 from ..ops.dispatch import choose
 from ..ops.memory import plain
-from ..options import check_backend
 
 
 def classifier_scores(logits: Tensor, targets: Labels, *, backend: str | None = None) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from .inputs import is_setting
+from .model_inputs import is_setting
 from .nested import Path, describe, leaves, leaves_with_paths, map_with_paths
 
 

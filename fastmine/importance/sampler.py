@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor, nn
 
+from ..arguments.values import check_count, check_number
 from ..backends.protocol import working_type
-from ..checks import check_count, check_number
 from .classifier import classifier_scores
-from .inputs import check_model, count_rows, run_model, take_rows
+from .model_inputs import check_model, count_rows, run_model, take_rows
 from .nested import map_leaves
 from .replay import running_statistics_kept
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import modules
-from ..checks import check_choice
-from ..inputs import Labels
+from ..arguments.batches import Labels
+from ..arguments.values import check_choice
 from ..ops.loss import inspect_loss
 
 _OPTION_NAMES = {

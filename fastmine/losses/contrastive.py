@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from ..arguments.batches import Labels, Listed
+from ..arguments.options import Options, parse_distance, parse_options, remembered
 from ..backends.protocol import PairRule
-from ..inputs import Labels, Listed
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
-from ..options import Options, parse_distance, parse_options, remembered
 
 
 @remembered

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from ..arguments.options import Options, parse_options, parse_similarity, remembered
+from ..arguments.values import check_flag
 from ..backends.protocol import SoftmaxRule
-from ..checks import check_flag
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
-from ..options import Options, parse_options, parse_similarity, remembered
 
 
 @remembered

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
+from ..arguments.batches import Labels
+from ..arguments.options import Options, parse_options, parse_similarity, remembered
 from ..backends.protocol import SoftmaxRule
-from ..inputs import Labels
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
-from ..options import Options, parse_options, parse_similarity, remembered
 
 
 @remembered

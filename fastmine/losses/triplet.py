@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..arguments.batches import Labels, Listed
+from ..arguments.options import Options, parse_distance, parse_options, remembered
+from ..arguments.values import check_choice, check_flag
 from ..backends.protocol import TripletRule
-from ..checks import check_choice, check_flag
-from ..inputs import Labels, Listed
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
-from ..options import Options, parse_distance, parse_options, remembered
 
 # For each choice of `mining`, the fields of its `TripletRule`, given the margin.
 MINING_RULES: dict[str, Callable[[Any], dict[str, Any]]] = {

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..arguments.batches import Labels
+from ..arguments.options import check_backend
+from ..arguments.values import check_count, check_flag, check_length
 from ..backends.protocol import Batch
-from ..checks import check_count, check_flag, check_length
-from ..inputs import Labels
 from ..ops import search
-from ..options import check_backend
-from .inputs import Rows, checked_batch, for_many_calls, integers
+from .arrays import Rows, checked_batch, for_many_calls, integers
 
 NEIGHBOURS_AT_ONCE = 2**21
 DEEPEST_SEARCH = 8192  # past this, ranking every row is faster than listing the nearest

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..checks import check_length
-from ..inputs import Labels
-from ..options import check_backend
-from .inputs import Rows, checked_batch, for_many_calls, integers
+from ..arguments.batches import Labels
+from ..arguments.options import check_backend
+from ..arguments.values import check_length
+from .arrays import Rows, checked_batch, for_many_calls, integers
 from .pair_counts import between, threshold_for
 from .pairs import are_genuine, draw_pairs, labels_of, paired_distances, totals
 

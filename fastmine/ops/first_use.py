@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from ..backends.protocol import Backend, Job
+from ..torch_private import outside_func_transforms
 from .probes import Kind, disagreement, kind_of
-from .torch_private import outside_func_transforms
 
 # The back ends that have yet to pass `make gpu-check` on a GPU, each with its type of device.
 UNPROVEN = {("cuda", "cuda"), ("triton", "cuda")}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import check_number, check_tensor
+from ..arguments.values import check_number, check_tensor
 from .recording import is_traced
 
 

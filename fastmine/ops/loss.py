@@ -12,12 +12,12 @@ from torch import Tensor
 
 from ..backends.protocol import Batch
 from ..stats import Totals
+from ..torch_private import direct_apply, func_transform_is_running, saved_tensors_are_spent
 from . import operator
 from .evaluate import Evaluation, Wanted, evaluate
 from .first_order import first_order_only, without_graph
 from .objective import Objective, is_constant, slope_names, tensor_fields
 from .recording import is_traced, needs_autograd
-from .torch_private import direct_apply, func_transform_is_running, saved_tensors_are_spent
 
 Evaluator = Callable[[Batch, Objective, Wanted, Tensor | None], Evaluation]
 _BATCH_TENSORS = ("rows", "refs", "labels", "ref_labels", "self_indices", "listed")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .torch_private import in_dispatch_mode
+from ..torch_private import in_dispatch_mode
 
 
 def is_traced() -> bool:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastmine.importance.inputs import count_rows, run_model, take_rows
+from fastmine.importance.model_inputs import count_rows, run_model, take_rows
 from fastmine.importance.nested import leaves, map_leaves
 
 Pair = namedtuple("Pair", "left right")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastmine import per_sample_grad_norms
-from fastmine.importance.inputs import run_model, take_rows
+from fastmine.importance.model_inputs import run_model, take_rows
 
 from .networks import Wired, length, loss, randomised, trainable
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from fastmine.cli import main
-from fastmine.reproduce.digits import draw_pairs
-from fastmine.reproduce.report import table
-from fastmine.reproduce.siamese import Schedule
-from fastmine.reproduce.stage import Stage
-from fastmine.train import storage
+from fastmine.app.cli import main
+from fastmine.app.reproduce.digits import draw_pairs
+from fastmine.app.reproduce.report import table
+from fastmine.app.reproduce.siamese import Schedule
+from fastmine.app.reproduce.stage import Stage
+from fastmine.app.runs import storage
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from ...ops.torch_private import extension_path
+from ...torch_private import extension_path
 
 
 def supported() -> list[str]:

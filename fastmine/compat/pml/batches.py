@@ -6,9 +6,9 @@ import torch
 from pytorch_metric_learning.distances import CosineSimilarity, DotProductSimilarity, LpDistance
 from torch import Tensor
 
+from ...arguments.batches import labelled_batch
 from ...backends.protocol import Batch, Metric
-from ...inputs import labelled_batch
-from ...ops.torch_private import has_forward_hooks
+from ...torch_private import has_forward_hooks
 from ..paths import Unfusable, cosine_metric, label_bits
 
 Geometry = tuple[Metric, bool]  # the metric, and whether rows are normalised

@@ -7,13 +7,13 @@ from pytorch_metric_learning import losses as original
 from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 
+from ...arguments.batches import class_batch
 from ...backends.protocol import Batch, working_type
-from ...inputs import class_batch
 from ...losses.arcface import arcface_options
 from ...losses.cosface import cosface_options
 from ...ops.loss import fused_loss
 from ...ops.objective import Objective
-from ...ops.torch_private import has_forward_hooks
+from ...torch_private import has_forward_hooks
 from ..paths import FUSED, Path, Unfusable, parsed
 from . import records
 from .batches import geometry_of

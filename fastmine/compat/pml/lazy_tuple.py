@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...ops.torch_private import compiler_is_at_work, register_as_tuple
+from ...torch_private import compiler_is_at_work, register_as_tuple
 from .selections import Selection
 
 

@@ -10,9 +10,9 @@ from pytorch_metric_learning.utils import common_functions
 from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_pairs
 from torch import Tensor
 
+from ...arguments.batches import unlabelled_batch
 from ...backends.protocol import Batch
-from ...inputs import unlabelled_batch
-from ...ops.torch_private import has_forward_hooks
+from ...torch_private import has_forward_hooks
 from ..paths import FUSED, Path, ReportsPath, Unfusable
 from . import records
 from .batches import batch_from_labels, geometry_for

@@ -8,7 +8,7 @@ from pytorch_metric_learning.utils.common_functions import concatenate_indices_t
 from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_pairs, convert_to_triplets
 from torch import Tensor
 
-from ...ops.torch_private import EditsLoadedState, has_forward_hooks
+from ...torch_private import EditsLoadedState, has_forward_hooks
 from ..paths import Path, Unfusable
 from .batches import batch_from_labels, geometry_for
 from .lazy_tuple import MinedTuple

@@ -7,8 +7,8 @@ import torch
 from pytorch_metric_learning import miners as original
 from torch import Tensor
 
+from ...arguments.values import check_choice
 from ...backends.protocol import Batch, Pick
-from ...checks import check_choice
 from ..passthrough import pass_through
 from ..paths import FUSED, Path, ReportsPath, Unfusable, plain_number
 from . import records

@@ -13,8 +13,8 @@ from ...ops import search
 from ...ops.cosine import has_zero_row
 from ...ops.loss import inspect_loss
 from ...ops.objective import Objective
-from ...ops.torch_private import outside_func_transforms
 from ...stats import Stats, Totals
+from ...torch_private import outside_func_transforms
 from .batches import is_similarity
 from .listing import Bounds, Columns, bounded_pairs, every_pair, few_triplets
 

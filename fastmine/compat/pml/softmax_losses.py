@@ -9,6 +9,7 @@ from pytorch_metric_learning import losses as original
 from pytorch_metric_learning.utils.loss_and_miner_utils import convert_to_pairs
 from torch import Tensor
 
+from ...arguments.options import Options
 from ...backends.protocol import Batch, SoftmaxRule
 from ...backends.softmax_terms import Similarities, softmax_terms
 from ...losses.circle import circle_options
@@ -17,8 +18,7 @@ from ...losses.ntxent import ntxent_options
 from ...losses.supcon import supcon_options
 from ...ops.loss import fused_loss
 from ...ops.objective import Objective
-from ...ops.torch_private import has_forward_hooks
-from ...options import Options
+from ...torch_private import has_forward_hooks
 from ..paths import Unfusable, parsed, plain_number
 from .batches import is_similarity
 from .loss_base import FusedPairLoss, keep_nan

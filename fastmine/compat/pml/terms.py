@@ -9,8 +9,8 @@ from torch import Tensor
 from ...backends.protocol import Batch, Count, HingeRule, PairRule
 from ...ops.loss import fused_loss
 from ...ops.objective import Objective, Reduction
-from ...ops.torch_private import has_forward_hooks
 from ...stats import Totals
+from ...torch_private import has_forward_hooks
 from ..paths import Unfusable, plain_number
 
 _PLAIN: dict[type, Reduction] = {reducers.MeanReducer: "mean", reducers.SumReducer: "sum"}

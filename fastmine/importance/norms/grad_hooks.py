@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ...ops.torch_private import version_of
+from ...torch_private import version_of
 from .layers import Layer, TermMaker
 from .owners import Rows
 from .terms import Pullback, Term, by_sample, in_working_type

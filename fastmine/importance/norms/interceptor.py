@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...ops.torch_private import in_autograd_function, version_of
+from ...torch_private import in_autograd_function, version_of
 from ..nested import map_leaves
 from .attention import dot_product_attention
 from .fused_layers import FUSED_LAYERS

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.torch_private import without_tensor_hooks
-from ...options import check_backend
-from ..inputs import (
+from ...arguments.options import check_backend
+from ...torch_private import without_tensor_hooks
+from ..model_inputs import (
     check_loss,
     check_model,
     count_rows,

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...ops.torch_private import named_arguments
+from ...torch_private import named_arguments
 from .owners import (
     NOBODY,
     SHARED,

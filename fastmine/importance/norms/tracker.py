@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...ops.torch_private import TorchDispatchMode, written_arguments
-from ..inputs import parts_of
+from ...torch_private import TorchDispatchMode, written_arguments
+from ..model_inputs import parts_of
 from ..nested import leaves
 from .owners import NOBODY, SHARED, Mark, Mixed, Rows, SeveralOwners, read_from_memory, same
 from .propagation import Call, join_everything, marks_after, rule_of, tensors_in

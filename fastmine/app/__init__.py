@@ -1,0 +1,1 @@
+"""The `fastmine` command: data, training, evaluation, inference and reports."""

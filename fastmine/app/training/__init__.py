@@ -1,0 +1,1 @@
+"""The trainer: from labelled images to a verified embedding."""

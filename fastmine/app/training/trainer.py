@@ -1,0 +1,178 @@
+"""The model, its optimiser, and one training step."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+import fastmine
+from fastmine.app.data.augment import apply_warps
+from fastmine.app.data.batches import Batch, Batches
+from fastmine.app.data.dataset import LabelledImages
+from fastmine.app.data.statistics import mean_and_deviation
+from fastmine.app.ranks import Ranks
+from fastmine.app.runs.embedder import DIVERGED, Embedder
+from fastmine.app.runs.recipe import Recipe
+from fastmine.app.runs.storage import restore_optimizer
+from fastmine.distributed import GlobalBatchLoss
+from fastmine.metrics.pairs import paired_distances
+from fastmine.sampler import IdentitySampler
+
+
+def even_chunk_size(count: int, limit: int, batch_norm: bool) -> int:
+    """The size of chunks that are about equal. For batch norm, the last is at least half full."""
+    even = math.ceil(count / math.ceil(count / limit))
+    sizes = [*range(even, 1, -1), *range(even + 1, count + 1)] if batch_norm else []
+    return next((size for size in sizes if (count % size or size) >= max(size / 2, 2)), even)
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, data: LabelledImages, ranks: Ranks, new: bool = True):
+        self.recipe, self.data, self.ranks = recipe, data, ranks
+        self.batches = Batches(data, recipe, ranks)
+        if self.batches.size < 3 * ranks.size:
+            raise ValueError(f"A batch of {self.batches.size} is too small for {ranks.size} ranks")
+        torch.manual_seed(recipe.seed)
+        self.model = Embedder(recipe).to(ranks.device)
+        if new and recipe.backbone:  # a resumed run has all this in its checkpoint
+            self.model.network.load_backbone(recipe.model)
+            for name in ("mean", "deviation"):
+                self.model.get_buffer(name).view(-1).copy_(torch.tensor(recipe.backbone[name]))
+        elif new:
+            mean, deviation = mean_and_deviation(data, recipe.preprocess)
+            self.model.mean.fill_(mean)
+            self.model.deviation.fill_(max(deviation, 1.0))
+        loss = recipe.criterion(classes=int(data.labels.max()) + 1)
+        self.criterion = GlobalBatchLoss(loss).to(ranks.device)
+        self.weights = [*self.model.parameters(), *loss.parameters()]
+        adagrad = partial(torch.optim.Adagrad, initial_accumulator_value=recipe.accumulator)
+        optimizer = torch.optim.Adam if recipe.optimizer == "adam" else adagrad
+        self.optimizer = optimizer([{"params": part.parameters()} for part in (self.model, loss)])
+
+    def load(self, steps: range, workers: int | None = None) -> Iterator[Batch]:
+        """The batches, augmented on the device. Offline mining uses the model when each is due."""
+        every, start, device = self.recipe.offline_every, steps.start, self.ranks.device
+        if workers is None:  # on a CPU, workers would only take cores from the network
+            idle = device.type == "cpu" or self.data.is_preprocessed(self.recipe.preprocess)
+            workers = 0 if idle else 4
+        while start < steps.stop:
+            stop = min(steps.stop, start - start % every + every) if every else steps.stop
+            if every and start % every == 0:
+                self.batches.offline = self._mine_offline(start)
+            loader = DataLoader(self.batches, None, sampler=range(start, stop), num_workers=workers)
+            for pixels, labels, warps in loader:
+                batch = Batch(pixels.to(device), labels.to(device), None)
+                if warps is not None:
+                    apply_warps(batch.pixels, warps)
+                yield batch
+            start = stop
+
+    def step(self, batch: Batch, number: int, progress: float) -> float:
+        """Trains on a batch, at the learning rate for that share of the run."""
+        recipe = self.recipe
+        self.optimizer.zero_grad()
+        loss = self._backward(batch, number).item()
+        if not math.isfinite(loss):
+            raise ValueError(f"The loss became {loss} at step {number + 1}. {DIVERGED}")
+        self.ranks.average(p.grad for p in self.weights if p.grad is not None)
+        if recipe.batch_norm:
+            self.ranks.average(b for b in self.model.network.buffers() if b.is_floating_point())
+        network, classes = self.optimizer.param_groups
+        network["lr"] = recipe.rate_at(progress)
+        # The classes' rows start at random, even under a network that needs only small steps.
+        classes["lr"] = network["lr"] * (500 if recipe.backbone else 1)
+        self.optimizer.step()
+        return loss
+
+    def seconds_per_step(self) -> float:
+        """Timed on a few blank images, since a whole step can take minutes. It changes nothing."""
+        recipe, device, rows = self.recipe, self.ranks.device, self.batches.size // self.ranks.size
+        few = 2**18 // math.prod(recipe.image_size) if device.type == "cpu" else rows
+        count = max(min(few, rows, recipe.chunk_size), 2)
+        pixels = torch.zeros(count, *recipe.preprocess.shape, device=device).permute(0, 3, 1, 2)
+        before = [buffer.clone() for buffer in self.model.buffers()]
+        for _ in range(2):  # the first pass also sets up the libraries
+            started = time.perf_counter()
+            with self._precision():
+                total = self.model(pixels).sum()
+            torch.autograd.grad(total, [*self.model.parameters()], allow_unused=True)[-1].cpu()
+            seconds = time.perf_counter() - started
+        for buffer, saved in zip(self.model.buffers(), before, strict=True):
+            buffer.copy_(saved)
+        # A chunked step runs the forward pass, a third of the work, once more.
+        again = rows > recipe.chunk_size or recipe.keep < 1
+        return seconds * rows / count * (recipe.keep + again / 3)
+
+    def _precision(self) -> AbstractContextManager:
+        autocast = partial(torch.autocast, self.ranks.device.type, torch.bfloat16)
+        return autocast() if self.recipe.mixed_precision else nullcontext()
+
+    def _backward(self, batch: Batch, number: int) -> Tensor:
+        recipe, device, count = self.recipe, self.ranks.device, len(batch.labels)
+        # The rows of an offline triplet are neighbours in the batch, as are a query and its key.
+        rows = torch.arange(count, device=device)
+        triplets = rows.view(-1, 3).unbind(1) if recipe.offline_every else None
+
+        def loss_of(embeddings: Tensor) -> Tensor:
+            if recipe.loss == "info_nce":
+                return self.criterion(embeddings[::2], embeddings[1::2])
+            return self.criterion(embeddings, labels=batch.labels, triplets=triplets)
+
+        with self._precision():
+            if count > recipe.chunk_size or recipe.keep < 1:
+                seed = np.random.default_rng([recipe.seed, number, 3, self.ranks.rank])
+                return fastmine.cached_backward(
+                    self.model,
+                    batch.pixels,
+                    loss_of,
+                    chunk_size=even_chunk_size(count, recipe.chunk_size, recipe.batch_norm),
+                    keep=recipe.keep,
+                    labels=batch.labels,
+                    generator=torch.Generator().manual_seed(int(seed.integers(2**63))),
+                )
+            loss = loss_of(self.model(batch.pixels))
+        loss.backward()
+        return loss
+
+    def _mine_offline(self, step: int) -> np.ndarray:
+        """Triplets for the next steps, from a subset: those with a loss, or all if none has."""
+        recipe = self.recipe
+        rows = IdentitySampler(
+            self.data.labels, recipe.offline_subset, recipe.per_identity, seed=recipe.seed
+        ).batch(step)
+        shares = self.ranks.gather(self.model.embed(self.data[self.ranks.share(rows)]))
+        embeddings, labels = torch.cat(shares), torch.from_numpy(self.data.labels[rows])
+        a, p, n = fastmine.mine_triplets(embeddings, labels, mining=recipe.mining)
+        gaps = paired_distances(embeddings, a, n) - paired_distances(embeddings, a, p)
+        triplets, active = torch.stack([a, p, n], 1), gaps < (recipe.margin or 0)
+        pool = (triplets[active] if active.any() else triplets).numpy()
+        random = np.random.default_rng([recipe.seed, step, 2])
+        needed = min(recipe.offline_every * (self.batches.size // 3), len(pool))
+        return rows[pool[random.permutation(len(pool))[:needed]]]
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """All that a resumed run needs, as named tensors."""
+        offline, states = self.batches.offline, self.optimizer.state_dict()["state"]
+        return {
+            "model": self.model.state_dict(),
+            "loss": self.criterion.state_dict(),
+            "optimizer": {f"{i}/{name}": states[i][name] for i in states for name in states[i]},
+            "offline": {} if offline is None else {"triplets": torch.from_numpy(offline)},
+        }
+
+    def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.criterion.load_state_dict(state["loss"])
+        states: list[dict[str, Tensor]] = [{} for _ in self.weights]
+        for key, value in state["optimizer"].items():
+            number, name = key.split("/")
+            states[int(number)][name] = value
+        restore_optimizer(self.optimizer, states)
+        if state["offline"]:
+            self.batches.offline = state["offline"]["triplets"].numpy().reshape(-1, 3)

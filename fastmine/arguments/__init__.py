@@ -1,0 +1,1 @@
+"""Checks what callers pass, once, and gathers it into the values that travel inward."""

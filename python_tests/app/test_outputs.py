@@ -1,0 +1,28 @@
+import os
+import stat
+
+import pytest
+
+from fastmine.app.outputs import write_atomically
+
+
+def test_of_two_writers_at_once_one_is_refused_and_the_other_is_whole(tmp_path, monkeypatch):
+    path, fsync = tmp_path / "e.npz", os.fsync
+
+    def let_another_finish(descriptor):
+        monkeypatch.setattr(os, "fsync", fsync)
+        write_atomically(path, b"quick", overwrite=False)
+
+    monkeypatch.setattr(os, "fsync", let_another_finish)
+    with pytest.raises(OSError, match=r"e\.npz, which is unchanged: File exists"):
+        write_atomically(path, b"the slow one", overwrite=False)
+    assert path.read_bytes() == b"quick" and list(tmp_path.iterdir()) == [path]
+
+
+def test_overwriting_keeps_the_mode_and_follows_a_link(tmp_path):
+    target, link = tmp_path / "private.npz", tmp_path / "link.npz"
+    target.touch(0o600)
+    link.symlink_to(target)
+    write_atomically(link, b"new")
+    assert link.is_symlink() and target.read_bytes() == b"new"
+    assert stat.S_IMODE(target.stat().st_mode) == 0o600
