@@ -35,7 +35,7 @@ function(fastmine_cpu_module name bindings)
   endforeach()
 endfunction()
 
-foreach(part cpu/metric cpu/importance cuda)
+foreach(part cpu cuda)
   if(EXISTS ${PROJECT_SOURCE_DIR}/csrc/${part}/CMakeLists.txt)
     add_subdirectory(csrc/${part})
   endif()

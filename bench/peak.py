@@ -6,14 +6,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from fastmine.backends.cpu import instruction_sets
-from tools.sanitize import compile_checks
+from tools.sanitize import compile_standalone
 
 
 @functools.cache
 def multiply_adds_per_second(arithmetic: str, threads: int) -> float:
     """`arithmetic` is "float32" or "int16"."""
     target = f"peak_{instruction_sets.chosen()}"
-    library = compile_checks("optimised", [target]) / f"lib{target}.so"
+    library = compile_standalone("optimised", [target]) / f"lib{target}.so"
     spin = getattr(ctypes.CDLL(str(library)), f"spin_{arithmetic}")
     spin.argtypes, spin.restype = [ctypes.c_int64], ctypes.c_int64
     rates = []

@@ -16,39 +16,39 @@ class Fault(NamedTuple):
 # By back end and file of tests. Each fault is a source file, a text in it, and what replaces that.
 _TABLE = {
     ("cpu", "test_known_values.py"): {
-        "sign": ("metric/sparse_loss.h", "-slope * distance_slope(n", "slope * distance_slope(n"),
+        "sign": ("hinge/sparse_loss.h", "-slope * distance_slope(n", "slope * distance_slope(n"),
     },
     ("cpu", "test_protocol.py"): {
-        "hinge-corner": ("metric/triplet_rows.h", "less_than<T>(d + rule_", "at_most<T>(d + rule_"),
+        "hinge-corner": ("hinge/triplet_rows.h", "less_than<T>(d + rule_", "at_most<T>(d + rule_"),
     },
     ("cpu", "test_cpu_kernels.py"): {
-        "tail-mask": ("metric/top3_scan.h", "slots < int32_t(relations.ref_count)", "slots >= 0"),
-        "tie-rule": ("metric/neighbor.h", "row < other.row", "row > other.row"),
-        "filter-bound": ("metric/quantized.h", "slack_ = 4 *", "slack_ = 0 *"),
-        "cancellation": ("metric/distance_rows.h", "kClose = 1.0 / 512", "kClose = 0"),
-        "float-range": ("metric/point.h", "? 1.0f / 256 :", "? 0 :"),
-        "gallery-bound": ("metric/gallery_search.h", "(width_ + 4 * kChain) * kRounding", "0"),
+        "tail-mask": ("search/top3_scan.h", "slots < int32_t(relations.ref_count)", "slots >= 0"),
+        "tie-rule": ("search/neighbor.h", "row < other.row", "row > other.row"),
+        "filter-bound": ("search/quantized.h", "slack_ = 4 *", "slack_ = 0 *"),
+        "cancellation": ("distances/distance_rows.h", "kClose = 1.0 / 512", "kClose = 0"),
+        "float-range": ("core/point.h", "? 1.0f / 256 :", "? 0 :"),
+        "gallery-bound": ("search/gallery_search.h", "(width_ + 4 * kChain) * kRounding", "0"),
         "kept-close-pairs": (
-            "metric/symmetric_loss.h",
+            "hinge/symmetric_loss.h",
             "close(first + r, column);",
             "uint64_t{0};",
         ),
-        "kept-transpose": ("metric/symmetric_loss.h", "k * stride_) + line", "k * stride_) * 2"),
-        "ranks-leaves": ("metric/ranks.h", "vmin(node - right, end)", "vmin(node, end)"),
-        "ranks-bytes": ("metric/ranks.h", "127 * kVectorBytes", "300 * kVectorBytes"),
+        "kept-transpose": ("hinge/symmetric_loss.h", "k * stride_) + line", "k * stride_) * 2"),
+        "ranks-leaves": ("distances/ranks.h", "vmin(node - right, end)", "vmin(node, end)"),
+        "ranks-bytes": ("distances/ranks.h", "127 * kVectorBytes", "300 * kVectorBytes"),
         "semihard-far-ties": (
-            "metric/triplet_rows.h",
+            "hinge/triplet_rows.h",
             "nearer <= far_enough",
             "nearer < far_enough",
         ),
-        "cluster-gaps": ("metric/weight_block.h", "between(other, own,", "between(own, other,"),
+        "cluster-gaps": ("distances/weight_block.h", "between(other, own,", "between(own, other,"),
     },
     ("cpu", "test_hard_negatives.py"): {
-        "search-beyond": ("metric/candidates.h", "T(distance) > (", "T(distance) >= ("),
-        "search-label-words": ("metric/candidates.h", "shared |= ", "shared = "),
+        "search-beyond": ("search/candidates.h", "T(distance) > (", "T(distance) >= ("),
+        "search-label-words": ("search/candidates.h", "shared |= ", "shared = "),
     },
     ("cpu", "metrics/test_retrieval.py"): {
-        "ranks-tie-rule": ("metric/match_ranks.h", "tied ? rank_in_tie", "false ? rank_in_tie"),
+        "ranks-tie-rule": ("search/match_ranks.h", "tied ? rank_in_tie", "false ? rank_in_tie"),
     },
     ("cpu", "test_cpu_softmax.py"): {
         "softmax-centre": ("softmax/unit_rows.h", "(normalize) store(wide_", "(false) store(wide_"),

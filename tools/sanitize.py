@@ -15,7 +15,7 @@ import numpy as np
 from fastmine.backends.cpu import instruction_sets
 
 ROOT = Path(__file__).parent.parent
-SOURCE, BUILD = ROOT / "csrc" / "checks", ROOT / "build" / "checks"
+SOURCE, BUILD = ROOT / "csrc" / "standalone", ROOT / "build" / "standalone"
 SETTINGS = {
     "optimised": ["-DCMAKE_BUILD_TYPE=Release"],
     "address": [
@@ -34,7 +34,7 @@ SETTINGS = {
 LAUNCHERS = {"thread": ["setarch", platform.machine(), "-R"], "arm": ["qemu-aarch64"]}
 
 
-def compile_checks(kind: str, targets: list[str]) -> Path:
+def compile_standalone(kind: str, targets: list[str]) -> Path:
     configure = ["cmake", "-S", str(SOURCE), "-B", str(BUILD / kind), "-G", "Ninja"]
     subprocess.run([*configure, *SETTINGS[kind]], check=True, stdout=subprocess.DEVNULL)
     subprocess.run(["cmake", "--build", str(BUILD / kind), "--target", *targets], check=True)
@@ -57,7 +57,7 @@ def main() -> None:
     arguments = parser.parse_args()
     builds = [build.split("/") for build in arguments.builds]
     for kind in dict(builds):
-        compile_checks(kind, [target for other, target in builds if other == kind])
+        compile_standalone(kind, [target for other, target in builds if other == kind])
 
     first: list[np.ndarray] = []
     for kind, target in builds:

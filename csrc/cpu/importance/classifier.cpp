@@ -4,10 +4,10 @@
 // Short rows are turned on their side, one to a lane, so that nothing is summed across lanes.
 // A long row is read twice, the second time from cache, and no probability is stored. 1 − p is
 // never formed, so a confident row's small score is accurate relative to itself.
-#include "cpu/buffer.h"
-#include "cpu/exponential.h"
-#include "cpu/tile.h"
-#include "cpu/widen.h"
+#include "cpu/core/buffer.h"
+#include "cpu/core/exponential.h"
+#include "cpu/core/tile.h"
+#include "cpu/core/widen.h"
 #include "kernels.h"
 
 namespace fastmine {

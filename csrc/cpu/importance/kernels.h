@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "common/row_math.h"
-#include "cpu/thread_pool.h"
+#include "cpu/core/thread_pool.h"
 
 namespace fastmine {
 

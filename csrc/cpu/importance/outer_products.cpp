@@ -11,7 +11,7 @@
 // across tiles are in double and in a fixed order, so the number of threads changes nothing.
 #include <array>
 
-#include "cpu/buffer.h"
+#include "cpu/core/buffer.h"
 #include "kernels.h"
 #include "tiles.h"
 

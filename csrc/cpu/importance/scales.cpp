@@ -3,8 +3,8 @@
 //
 // x̂ is never stored. Variances are sums of squares about the mean, and sums over positions move to
 // double after every short run.
-#include "cpu/buffer.h"
-#include "cpu/simd.h"
+#include "cpu/core/buffer.h"
+#include "cpu/core/simd.h"
 #include "kernels.h"
 
 namespace fastmine {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cpu/tile.h"
+#include "cpu/core/tile.h"
 
 namespace fastmine {
 

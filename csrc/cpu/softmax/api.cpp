@@ -5,7 +5,7 @@
 // 3. Each side's weights are now known, and give its part of the gradient (gradients.h).
 #include "api.h"
 
-#include "cpu/metric/calls.h"
+#include "cpu/core/calls.h"
 #include "negatives.h"
 #include "positives.h"
 #include "terms.h"

@@ -1,7 +1,7 @@
 // `softmax_sums` of fastmine/backends/protocol.py, on raw pointers. That file gives the meanings.
 #pragma once
 
-#include "cpu/metric/api.h"
+#include "cpu/core/batch.h"
 
 namespace fastmine {
 

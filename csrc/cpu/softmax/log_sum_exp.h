@@ -7,8 +7,8 @@
 #include <array>
 #include <numbers>
 
-#include "cpu/buffer.h"
-#include "cpu/simd.h"
+#include "cpu/core/buffer.h"
+#include "cpu/core/simd.h"
 
 namespace fastmine {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api.h"
-#include "cpu/metric/point.h"
+#include "cpu/core/point.h"
 #include "log_sum_exp.h"
 
 namespace fastmine {

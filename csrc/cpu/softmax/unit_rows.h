@@ -7,9 +7,9 @@
 #pragma once
 
 #include "api.h"
-#include "cpu/metric/point.h"
-#include "cpu/metric/relations.h"
-#include "cpu/widen.h"
+#include "cpu/core/point.h"
+#include "cpu/core/relations.h"
+#include "cpu/core/widen.h"
 
 namespace fastmine {
 

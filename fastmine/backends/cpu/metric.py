@@ -1,4 +1,4 @@
-"""The kernels of csrc/cpu/metric and csrc/cpu/softmax.
+"""The kernels that csrc/cpu/metric_bindings.cpp binds.
 
 A kernel returns False for rows that float32 cannot do justice to, and is then given float64 ones.
 """

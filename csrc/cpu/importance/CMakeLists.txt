@@ -1,1 +1,0 @@
-fastmine_cpu_module(importance bindings.cpp classifier.cpp outer_products.cpp scales.cpp)

@@ -1,1 +1,0 @@
-fastmine_cpu_module(metric bindings.cpp api.cpp ../softmax/api.cpp)
