@@ -7,6 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+CHECKPOINT = "checkpoint.safetensors"  # a folder that holds it is a run
+
 
 def check_free(out: Path, suffix: str, overwrite: bool, data: Path | None = None) -> None:
     """Refuses a command's --out before the work is done."""

@@ -102,7 +102,7 @@ def test_data_too_large_to_keep_is_read_when_needed(faces, monkeypatch):
 def test_manifests_as_people_save_them(tmp_path, text):
     (tmp_path / "m.csv").write_bytes(text.encode())
     expected = {"a/1.jpg": "Zoë", "b/2.JPG": "Bo"}
-    assert read_manifest(tmp_path / "m.csv") == expected
+    assert read_manifest(tmp_path / "m.csv").labels == expected
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_real_labels_that_resemble_spoilt_ones_are_kept(tmp_path):
     expected = {f"{row}.jpg": label for row, label in enumerate(labels)}
     expected |= {"null/1.jpg": "null", "Null_02.jpg": "null"}
     (tmp_path / "m.csv").write_text("".join(f"{a},{b}\n" for a, b in expected.items()), "utf-8")
-    assert read_manifest(tmp_path / "m.csv") == expected
+    assert read_manifest(tmp_path / "m.csv").labels == expected
 
 
 def test_a_doubtful_label_is_named_once_and_only_where_labels_count(tmp_path):
@@ -146,7 +146,7 @@ def test_a_doubtful_label_is_named_once_and_only_where_labels_count(tmp_path):
     with pytest.raises(ValueError) as refusal:
         read_manifest(tmp_path / "m.csv")
     assert str(refusal.value).count("\n") == 2
-    assert list(read_manifest(tmp_path / "m.csv", need_labels=False).values()) == labels
+    assert list(read_manifest(tmp_path / "m.csv", need_labels=False).labels.values()) == labels
 
 
 @pytest.mark.parametrize(

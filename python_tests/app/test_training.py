@@ -14,11 +14,11 @@ import torch
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fastmine.app.data.augment import apply_warps, draw_warps
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.sources import read_data
 from fastmine.app.ranks import Ranks, pick_device
 from fastmine.app.runs import storage
+from fastmine.app.training.augment import apply_warps, draw_warps
 from fastmine.app.training.defaults import make_recipe
 from fastmine.app.training.trainer import Trainer, even_chunk_size
 from fastmine.modules import LOSSES

@@ -1,5 +1,6 @@
-"""The commands `search`, `cluster` and `export`. Each loads its libraries only when it runs."""
+"""The commands that use a trained model. Each loads its libraries only when it runs."""
 
+import io
 import json
 import logging
 import os
@@ -9,8 +10,9 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from fastmine.app import outputs
-from fastmine.app.commands.training import (
+from fastmine.app.commands.options import (
     BitDepth,
+    Data,
     Device,
     Far,
     FloatMax,
@@ -19,6 +21,7 @@ from fastmine.app.commands.training import (
     SkipBroken,
     Split,
     Threshold,
+    load,
     open_run,
 )
 from fastmine.app.spreadsheet import as_text, write_csv
@@ -35,6 +38,54 @@ def _choose(run: Path, far: float | None, threshold: float | None) -> tuple[floa
 def _announced(distance: float, rates: str) -> float:
     log.info(f"The threshold is a squared distance of {distance:.6g}. {rates}")
     return distance
+
+
+@app.command()
+def embed(
+    run: Run,
+    data: Data,
+    out: Annotated[Path, Option(help="The .npz to write: embeddings, labels, names.")],
+    as_bytes: bool = Option(False, "--bytes", help="int8: 128 bytes an image."),
+    overwrite: Overwrite = False,
+    split: Split = "test",
+    skip_broken: SkipBroken = False,
+    device: Device = None,
+    bit_depth: BitDepth = None,
+    float_max: FloatMax = None,
+) -> None:
+    """Embed every image in DATA, which need not be labelled."""
+    import numpy as np
+
+    outputs.check_free(out, ".npz", overwrite, data)
+    model, file = open_run(run, device, bit_depth, float_max), io.BytesIO()
+    images = load("data.sources").read_data(data, split, need_labels=False)
+    images = images.checked(model.preprocess, skip_broken)
+    vectors = (
+        load("runs.embedder").to_bytes(model.embed(images)) if as_bytes else model.embed(images)
+    )
+    names, weights = images.names.astype(str), load("runs.storage").weights_hash(run)
+    np.savez(file, embeddings=vectors.numpy(), labels=images.identities, names=names, model=weights)
+    outputs.write_atomically(out, file.getbuffer(), overwrite=overwrite)
+    print(f"Wrote {len(images):,} embeddings to {out}.")
+
+
+@app.command()
+def verify(
+    run: Run,
+    first: Annotated[Path, Argument(metavar="A", help="An image.")],
+    second: Annotated[Path, Argument(metavar="B", help="Another.")],
+    far: Far = None,
+    threshold: Threshold = None,
+    bit_depth: BitDepth = None,
+    float_max: FloatMax = None,
+) -> None:
+    """Say whether two images show the same identity, and what error rates to expect."""
+    model = open_run(run, "cpu", bit_depth, float_max)
+    threshold, rates = load("evaluation.threshold").choose_threshold(run, far, threshold)
+    one, other = model.embed([first, second])
+    distance = float((one - other).square().sum())
+    verdict = "same" if distance <= threshold else "different"
+    print(f"{verdict} (squared distance {distance:.6g}, threshold {threshold})\n{rates}")
 
 
 @app.command()

@@ -1,45 +1,33 @@
-"""The commands and their options. Each loads its libraries only when it runs."""
+"""The commands `train` and `evaluate`. Each loads its libraries only when it runs."""
 
-import io
 import json
 from dataclasses import fields
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option, Typer
 
-from fastmine.app import outputs
+from fastmine.app.commands.options import (
+    DATA_HELP,
+    BitDepth,
+    Data,
+    Device,
+    FloatMax,
+    Run,
+    SkipBroken,
+    Split,
+    load,
+    open_run,
+)
 from fastmine.app.evaluation import summary
-from fastmine.extras import require
 
 app = Typer()
 
-DATA_HELP = "A folder with a subfolder an identity, a CSV of paths and labels, an .npz, or MNIST's."
 MODEL_HELP = (
     "small-cnn, small-resnet, or a Hugging Face name or folder such as facebook/dinov2-small. "
     "nn1 to nn4 bring FaceNet's recipe in place of the defaults below, and need a GPU's speed."
 )
 LOSSES = "triplet, contrastive, info_nce, ntxent, supcon, multi_similarity, circle, arcface"
-Run = Annotated[Path, Argument(metavar="RUN", help="The folder that `train` wrote.")]
-Data = Annotated[Path, Argument(metavar="DATA", help=DATA_HELP)]
-Split = Annotated[str, Option(help="train or test, of an .npz or idx files that have both.")]
-Device = Annotated[str | None, Option(help="cpu, cuda:1, mps, xpu…", show_default="a GPU if any")]
-SkipBroken = Annotated[bool, Option("--skip-broken", help="Leave out unreadable images.")]
-BitDepth = Annotated[int | None, Option(help="Bits used of 16.", show_default="the run's")]
-FloatMax = Annotated[float | None, Option(help="White in float images.", show_default="the run's")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out.")]
-Far = Annotated[float | None, Option(help="The share of impostors let in.", show_default="0.001")]
-Threshold = Annotated[float | None, Option(min=0, help="A squared distance, in place of --far.")]
-
-
-def _load(name: str) -> ModuleType:
-    return require(f"fastmine.app.{name}", "train")
-
-
-def open_run(run: Path, device: str | None, bit_depth: int | None, float_max: float | None) -> Any:
-    place = _load("ranks").pick_device(device)
-    return _load("runs.embedder").load_run(run, place, bit_depth=bit_depth, float_max=float_max)
 
 
 def _recipe(help: str, default: str | bool = False, *names: str) -> Any:
@@ -87,11 +75,9 @@ def train(
     """Train an embedding. Faces must already be cropped. With no DATA, runs the digits demo."""
     options = {name: value for name, value in context.params.items() if value is not None}
     given = {
-        f.name: options.pop(f.name)
-        for f in fields(_load("runs.recipe").Recipe)
-        if f.name in options
+        f.name: options.pop(f.name) for f in fields(load("runs.recipe").Recipe) if f.name in options
     }
-    if result := _load("training.run").train(**options | {"data": data, "out": out}, given=given):
+    if result := load("training.run").train(**options | {"data": data, "out": out}, given=given):
         folder, figures = result
         print(f"\n{summary.table({'model': figures, 'raw pixels': figures['raw_pixels']})}\n")
         if figures["collapse"]:
@@ -120,66 +106,18 @@ def evaluate(
     """
     if gallery and pairs:
         raise ValueError("--gallery measures retrieval and --pairs verification; pass only one")
-    model, pair_files = open_run(run, device, bit_depth, float_max), _load("evaluation.pairs")
+    model, pair_files = open_run(run, device, bit_depth, float_max), load("evaluation.pairs")
     listed = pair_files.read_pairs(pairs) if pairs else None
-    images = _load("data.sources").read_data(data, split).checked(model.preprocess, skip_broken)
+    images = load("data.sources").read_data(data, split).checked(model.preprocess, skip_broken)
     if not gallery:
         images.check_pairs()
     located = pair_files.locate_pairs(listed, images) if listed else None
-    scoring, embeddings = _load("evaluation.metrics"), model.embed(images)
+    scoring, embeddings = load("evaluation.metrics"), model.embed(images)
     if gallery:
-        known = _load("data.sources").read_data(gallery, gallery_split)
+        known = load("data.sources").read_data(gallery, gallery_split)
         known = known.checked(model.preprocess, skip_broken)
         figures = scoring.score_in_gallery(embeddings, images, model.embed(known), known)
     else:
         figures = scoring.score(embeddings, images.labels, located, far)
-    figures |= _load("evaluation.overlap").training_overlap(run, images)
+    figures |= load("evaluation.overlap").training_overlap(run, images)
     print(json.dumps(figures, indent=2) if as_json else summary.evaluation(figures))
-
-
-@app.command()
-def embed(
-    run: Run,
-    data: Data,
-    out: Annotated[Path, Option(help="The .npz to write: embeddings, labels, names.")],
-    as_bytes: bool = Option(False, "--bytes", help="int8: 128 bytes an image."),
-    overwrite: Overwrite = False,
-    split: Split = "test",
-    skip_broken: SkipBroken = False,
-    device: Device = None,
-    bit_depth: BitDepth = None,
-    float_max: FloatMax = None,
-) -> None:
-    """Embed every image in DATA, which need not be labelled."""
-    import numpy as np
-
-    outputs.check_free(out, ".npz", overwrite, data)
-    model, file = open_run(run, device, bit_depth, float_max), io.BytesIO()
-    images = _load("data.sources").read_data(data, split, need_labels=False)
-    images = images.checked(model.preprocess, skip_broken)
-    vectors = (
-        _load("runs.embedder").to_bytes(model.embed(images)) if as_bytes else model.embed(images)
-    )
-    names, weights = images.names.astype(str), _load("runs.storage").weights_hash(run)
-    np.savez(file, embeddings=vectors.numpy(), labels=images.identities, names=names, model=weights)
-    outputs.write_atomically(out, file.getbuffer(), overwrite=overwrite)
-    print(f"Wrote {len(images):,} embeddings to {out}.")
-
-
-@app.command()
-def verify(
-    run: Run,
-    first: Annotated[Path, Argument(metavar="A", help="An image.")],
-    second: Annotated[Path, Argument(metavar="B", help="Another.")],
-    far: Far = None,
-    threshold: Threshold = None,
-    bit_depth: BitDepth = None,
-    float_max: FloatMax = None,
-) -> None:
-    """Say whether two images show the same identity, and what error rates to expect."""
-    model = open_run(run, "cpu", bit_depth, float_max)
-    threshold, rates = _load("evaluation.threshold").choose_threshold(run, far, threshold)
-    one, other = model.embed([first, second])
-    distance = float((one - other).square().sum())
-    verdict = "same" if distance <= threshold else "different"
-    print(f"{verdict} (squared distance {distance:.6g}, threshold {threshold})\n{rates}")

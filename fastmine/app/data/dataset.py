@@ -38,13 +38,17 @@ class LabelledImages:
     identities: np.ndarray
     names: np.ndarray
     hashes: np.ndarray | None = None  # of each image's preprocessed pixels, once they are checked
+    cameras: np.ndarray | None = None  # text from a CSV file's `camera` column; "" if empty
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, rows: np.ndarray) -> "LabelledImages":
         hashes = None if self.hashes is None else self.hashes[rows]
-        return LabelledImages(self.images[rows], self.identities[rows], self.names[rows], hashes)
+        cameras = None if self.cameras is None else self.cameras[rows]
+        return LabelledImages(
+            self.images[rows], self.identities[rows], self.names[rows], hashes, cameras
+        )
 
     @cached_property
     def labels(self) -> np.ndarray:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from fastmine.app.data.decoding import has_image_suffix
 from fastmine.app.data.labels import label_problems
@@ -11,21 +12,28 @@ from fastmine.app.data.text import indented, nfc, read_text
 
 LABEL_HEADINGS = ("label", "identity", "person", "class", "subject")
 PATH_HEADINGS = ("path", "filepath", "imagepath", "file", "filename", "image")
+CAMERA_HEADINGS = ("camera", "cameraid", "cam", "camid")
 
 Row = tuple[int, list[str]]
 
 
-def read_manifest(path: Path, need_labels: bool = True, check: bool = True) -> dict[str, str]:
-    """Each image's label, by its path from the CSV file's folder, or else its absolute path.
+class Manifest(NamedTuple):
+    """By each image's path from the CSV file's folder, or else its absolute path."""
 
-    With `check`, needed labels that look lost or mistyped are refused too.
-    """
+    labels: dict[str, str]
+    cameras: dict[str, str] | None
+
+
+def read_manifest(path: Path, need_labels: bool = True, check: bool = True) -> Manifest:
+    """With `check`, needed labels that look lost or mistyped are refused too."""
     above, rows = _table(path)
     heading = _headings(above)
     named = ([i for i, cell in enumerate(row) if has_image_suffix(cell)] for _, row in rows)
     images = next(filter(None, named))
     path_column = (_headed(heading, PATH_HEADINGS, images) or images)[0]
     others = sorted({i for _, row in rows for i, cell in enumerate(row) if cell} - {path_column})
+    camera_columns = _headed(heading, CAMERA_HEADINGS, others)
+    others = [column for column in others if column not in camera_columns]
     candidates = _headed(heading, LABEL_HEADINGS, others) or others
     if need_labels and len(candidates) != 1:
         raise ValueError(
@@ -35,6 +43,7 @@ def read_manifest(path: Path, need_labels: bool = True, check: bool = True) -> d
     label_column = candidates[0] if len(candidates) == 1 else -1
 
     labels: dict[str, str] = {}
+    cameras: dict[str, str] = {}
     problems, sound = [], []
     for line, row in rows:
         cells = dict(enumerate(row))
@@ -52,6 +61,8 @@ def read_manifest(path: Path, need_labels: bool = True, check: bool = True) -> d
             problems.append(f"line {line}: {name} is labelled both {first!r} and {label!r}")
         else:
             sound.append((line, name, label))
+            if camera_columns:
+                cameras[_normal_name(path.parent, name)] = cells.get(camera_columns[0], "")
     if need_labels and check:
         problems += label_problems(sound)
     label = dict(enumerate(above)).get(label_column, "")
@@ -59,7 +70,7 @@ def read_manifest(path: Path, need_labels: bool = True, check: bool = True) -> d
         problems.insert(0, f"the first row has the label {label!r}, but names no image file")
     if problems:
         raise ValueError(f"{path} cannot be used:{indented(problems)}")
-    return labels
+    return Manifest(labels, cameras or None)
 
 
 def _table(path: Path) -> tuple[list[str], list[Row]]:

@@ -5,6 +5,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from fastmine.app.data.decoding import has_image_suffix
 from fastmine.app.data.idx import find_idx, read_mnist
 from fastmine.app.data.manifest import read_manifest
 from fastmine.app.data.text import nfc
-from fastmine.app.runs.storage import CHECKPOINT
+from fastmine.app.outputs import CHECKPOINT
 from fastmine.extras import require
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def read_data(
     if path.suffix.lower() == ".npz":
         return _read_npz(path, split, need_labels)
     if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return _from_files(read_manifest(path, need_labels, check_labels), path.parent)
+        return _read_csv(path, need_labels, check_labels)
     raise ValueError(f"{path} is not a folder of images or of idx files, a .csv or an .npz")
 
 
@@ -91,6 +92,14 @@ def _from_files(labels: dict[str, str], root: Path) -> LabelledImages:
     """`labels` is by each file's name, which counts from `root` unless it is absolute."""
     files = np.array([os.path.join(root, name) for name in labels], dtype=object)
     return LabelledImages(files, np.array(list(labels.values())), np.array(list(labels), object))
+
+
+def _read_csv(path: Path, need_labels: bool, check_labels: bool) -> LabelledImages:
+    manifest = read_manifest(path, need_labels, check_labels)
+    images = _from_files(manifest.labels, path.parent)
+    if manifest.cameras is None:
+        return images
+    return replace(images, cameras=np.array([manifest.cameras[name] for name in images.names]))
 
 
 def _read_npz(path: Path, split: str, need_labels: bool) -> LabelledImages:

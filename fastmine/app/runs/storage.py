@@ -14,10 +14,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from fastmine.app.outputs import write_atomically
+from fastmine.app.outputs import CHECKPOINT, write_atomically
 
 FORMAT_VERSION, READABLE_VERSIONS = 3, ("1", "2", "3")
-CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.json"
 HELD_OUT = "validation.safetensors"
 LOCK = ".lock"

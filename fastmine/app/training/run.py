@@ -10,11 +10,11 @@ import numpy as np
 from fastmine.app.data import sources
 from fastmine.app.data.holdout import hold_out
 from fastmine.app.ranks import pick_device, process_group
-from fastmine.app.report.results import write_results
 from fastmine.app.runs import migration, storage
 from fastmine.app.runs import recipe as recipes
 from fastmine.app.training import defaults
 from fastmine.app.training.loop import Loop
+from fastmine.app.training.results import write_results
 from fastmine.app.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

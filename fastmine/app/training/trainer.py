@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import fastmine
-from fastmine.app.data.augment import apply_warps
-from fastmine.app.data.batches import Batch, Batches
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.statistics import mean_and_deviation
 from fastmine.app.ranks import Ranks
 from fastmine.app.runs.embedder import DIVERGED, Embedder
 from fastmine.app.runs.recipe import Recipe
 from fastmine.app.runs.storage import restore_optimizer
+from fastmine.app.training.augment import apply_warps
+from fastmine.app.training.batches import Batch, Batches
 from fastmine.distributed import GlobalBatchLoss
 from fastmine.metrics.pairs import paired_distances
 from fastmine.sampler import IdentitySampler

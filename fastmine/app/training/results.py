@@ -11,15 +11,10 @@ from fastmine.app import outputs
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.preprocessing import Preprocessing
 from fastmine.app.evaluation import metrics
-from fastmine.app.inference.suspects import Suspect, suspect_labels
-from fastmine.app.report import page, plots
-from fastmine.app.report.hard_examples import hardest_triplets
+from fastmine.app.report.files import write_report
 from fastmine.app.runs import storage
 from fastmine.app.runs.history import collapse
-from fastmine.app.spreadsheet import write_csv
 from fastmine.app.training.loop import Loop
-from fastmine.backends.protocol import Batch
-from fastmine.metrics.pair_counts import count_pairs
 
 RAW_SIDE = 64
 
@@ -46,20 +41,7 @@ def write_results(loop: Loop, data: LabelledImages, held_out: str, validated_on:
     outputs.write_atomically(out / storage.HELD_OUT, safetensors.torch.save(tensors))
     outputs.write_json(out / storage.METRICS, figures)
 
-    counts = count_pairs(Batch(embeddings, labels=tensors["labels"]))
-    groups = plots.mapped_groups(validation)
-    pictures = {
-        "overview": plots.overview(history, embeddings, groups),
-        "curves": plots.curves(history),
-        "verification": plots.verification(counts, figures),
-    }
-    outputs.write_atomically(out / "training.png", pictures["overview"])
-    everything = loop.trainer.model.embed(data)
-    suspects = suspect_labels(everything, data.identities, data.names)
-    write_csv(out / "suspect_labels.csv", Suspect._fields, suspects.values())
-    found = hardest_triplets(everything, torch.from_numpy(data.labels), 8), suspects
-    html = page.render(out.resolve().name, figures, pictures, groups, data, recipe, *found)
-    outputs.write_atomically(out / "report.html", html.encode(errors="replace"))
+    write_report(out, loop.trainer.model, history, figures, data, validation, embeddings)
     return figures
 
 

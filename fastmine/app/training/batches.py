@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from fastmine.app.data.augment import apply_jitter, draw_warps
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.ranks import Ranks
 from fastmine.app.runs.recipe import Recipe
+from fastmine.app.training.augment import apply_jitter, draw_warps
 from fastmine.sampler import IdentitySampler
 
 
