@@ -1,6 +1,7 @@
 """How good an embedding is: figures for retrieval and for verification, in bounded memory."""
 
-from .ranking import retrieval
+from .matches import retrieval
+from .open_set import identification
 from .thresholds import verification
 
-__all__ = ["retrieval", "verification"]
+__all__ = ["identification", "retrieval", "verification"]

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..backends.protocol import Batch
 from ..ops.distances import distance_matrix
 from .pairs import are_genuine, labels_of, totals
+from .rates import threshold_between
 
 BLOCK = 1024
 SAMPLE_ROWS = 1500
@@ -78,13 +79,6 @@ def accepted(batch: Batch, threshold: float) -> tuple[int, int]:
     return int(counts.same[0]), int(counts.different[0])
 
 
-def between(low: float, high: float) -> float:
-    """A short decimal near the middle, so that neither printing nor rounding moves a pair."""
-    decimals = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 18))
-    near = (value for value in decimals if abs(value - (low + high) / 2) <= (high - low) / 8)
-    return next((value for value in near if value < high), low)
-
-
 def threshold_for(batch: Batch, allowed: int, backend: str | None = None) -> tuple[float, int]:
     """The loosest threshold with at most `allowed` false accepts, and its true accepts.
 
@@ -116,10 +110,7 @@ def threshold_for(batch: Batch, allowed: int, backend: str | None = None) -> tup
         return threshold_for(batch._replace(rows=batch.rows.to(torch.float64)), allowed, backend)
     if refused == np.inf:
         raise OverflowError("the rows' squared lengths overflow float64")
-    # Between two neighbouring floats, the middle may round up.
-    middle = between(taken, refused)
-    threshold = middle if _as_bits(middle, size) < counts.start(place) else taken
-    return threshold if refused > 0 else -1.0, int(counts.same[:place].sum())
+    return threshold_between(taken, refused, f"f{size}"), int(counts.same[:place].sum())
 
 
 def _likely_range(batch: Batch, far: float, backend: str | None) -> tuple[int, int]:

@@ -1,8 +1,6 @@
 """Verification: how well a threshold on the distance tells genuine pairs from impostors."""
 
-import numbers
 from collections.abc import Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -11,9 +9,11 @@ import torch
 from ..arguments.batches import Labels
 from ..arguments.options import check_backend
 from ..arguments.values import check_length
+from ..backends.protocol import Batch
 from .arrays import Rows, checked_batch, for_many_calls, integers
-from .pair_counts import between, threshold_for
+from .pair_counts import threshold_for
 from .pairs import are_genuine, draw_pairs, labels_of, paired_distances, totals
+from .rates import OperatingPoint, Rates, allowed_accepts, between, checked_rates, operating_point
 
 FAR = 1e-3
 FOLDS = 10
@@ -23,29 +23,30 @@ def verification(
     embeddings: Rows,
     labels: Labels,
     *,
-    far: float = FAR,
+    far: Rates = FAR,
     pairs: Sequence[Labels] | None = None,
     folds: Labels | None = None,
     normalize: bool = False,
     cosine: bool = False,
     backend: str | None = None,
 ) -> dict[str, Any]:
-    """Ten-fold `accuracy`, and `val_at_far` over all pairs, with their thresholds.
+    """Ten-fold `accuracy`, and `val_at_far`, with their thresholds.
 
     A pair is accepted if its squared Euclidean distance, or 1 − cos, is at most the threshold.
-    The accuracy is over `pairs`, (first, second), in their `folds`; by default, up to 3,000 of
-    each kind are drawn. A figure is None if the pairs are too few to show it.
+    With `pairs`, (first, second), every figure is over those, in their `folds`. Else `val_at_far`
+    is over all pairs, and the accuracy over up to 3,000 of each kind. A figure is None if the pairs
+    are too few to show it. With several rates in `far`, `val_at_far` and `far_threshold` are lists.
 
     Drawn pairs are always the same for the same labels. Without `folds`, each kind is dealt into
     ten. `far_threshold` is −1 if even 0 would accept too many. The other keys are `far`,
     `impostor_pairs`, `accuracy_standard_error`, `pairs`, and the `threshold` best for all folds.
     """
     check_backend(backend)
+    rates = checked_rates("far", far)
     batch = checked_batch("embeddings", embeddings, labels, normalize=normalize, cosine=cosine)
     batch = for_many_calls(batch, backend)
     classes = labels_of(batch)
     genuine, impostors = totals(classes)
-    allowed = allowed_accepts(far, impostors)
     if not genuine or not impostors:
         raise ValueError(
             f"the labels give {genuine:,} pairs that match and {impostors:,} that do not; "
@@ -68,21 +69,27 @@ def verification(
     if cosine:  # a zero row is at a right angle to every other
         zero = ~batch.rows.any(1).cpu()
         squares[zero[first] != zero[second]] = 2
-    figures = fold_accuracy(squares.numpy() / (2 if cosine else 1), same, fold)
-    figures |= {"val_at_far": None, "far": far, "far_threshold": None, "impostor_pairs": impostors}
-    if allowed:
-        threshold, true_accepts = threshold_for(batch, allowed, backend)
-        figures |= {"val_at_far": true_accepts / genuine, "far_threshold": threshold}
-    return figures
+    distances = squares.numpy() / (2 if cosine else 1)
+    if pairs is None:
+        points = [_over_all_pairs(batch, rate, backend) for rate in rates.values]
+    else:
+        wrong, right = distances[~same], distances[same]
+        points = [operating_point(wrong, right, len(right), rate) for rate in rates.values]
+        impostors = len(wrong)
+    return fold_accuracy(distances, same, fold) | {
+        "val_at_far": rates.shaped([point.true_rate for point in points]),
+        "far": rates.shaped(rates.values),
+        "far_threshold": rates.shaped([point.threshold for point in points]),
+        "impostor_pairs": impostors,
+    }
 
 
-def allowed_accepts(far: float, impostors: int) -> int:
-    """The most false accepts within a rate of `far`. With none, the pairs cannot show that rate."""
-    if not isinstance(far, numbers.Real):
-        raise TypeError(f"far must be a number, not {type(far).__name__}")
-    if not 0 < far < 1:
-        raise ValueError(f"far is {far} but must be above 0 and below 1")
-    return int(Fraction(str(far)) * impostors)
+def _over_all_pairs(batch: Batch, far: float, backend: str | None) -> OperatingPoint:
+    genuine, impostors = totals(labels_of(batch))
+    if not (allowed := allowed_accepts(far, impostors)):
+        return OperatingPoint()
+    threshold, true_accepts = threshold_for(batch, allowed, backend)
+    return OperatingPoint(threshold, true_accepts / genuine)
 
 
 def _checked_pairs(pairs: Any, count: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from fastmine.backends.cpu import instruction_sets
-from fastmine.metrics import ranking, retrieval
+from fastmine.metrics import matches, retrieval
 
 
 def clusters(count=60, classes=7, width=8, grid=False):
@@ -79,9 +79,9 @@ def test_searching_in_parts_changes_nothing(monkeypatch, gallery):
     x, labels = clusters(classes=12)
     arguments = (x, labels.clamp(3, 10), *(clusters() if gallery else ()))
     whole = retrieval(*arguments, with_map=False)
-    monkeypatch.setattr(ranking, "NEIGHBOURS_AT_ONCE", 30)
+    monkeypatch.setattr(matches, "NEIGHBOURS_AT_ONCE", 30)
     assert retrieval(*arguments, with_map=False) == pytest.approx(whole)
-    monkeypatch.setattr(ranking, "DEEPEST_SEARCH", 3)
+    monkeypatch.setattr(matches, "DEEPEST_SEARCH", 3)
     assert retrieval(*arguments, with_map=False) == pytest.approx(whole)
 
 

@@ -104,6 +104,28 @@ def test_no_figure_for_a_rate_that_the_pairs_cannot_show():
     )
 
 
+def test_several_rates_give_what_each_gives_alone():
+    x, labels = clusters()
+    rates = [0.05, 1e-6, 1e-3]
+    found, alone = (
+        verification(x, labels, far=rates),
+        [verification(x, labels, far=r) for r in rates],
+    )
+    for key in ("far", "val_at_far", "far_threshold"):
+        assert found[key] == [figures[key] for figures in alone]
+    assert verification(x, labels, far=np.array(rates)) == found
+
+
+@pytest.mark.parametrize("kind", ["plain", "tied", "collapsed"])
+def test_with_listed_pairs_the_rate_is_among_those_pairs(kind):
+    x, labels = clusters()
+    x = KINDS[kind](x)
+    distances, same = all_pairs(x, labels)
+    listed = same | (distances <= distances[~same].quantile(0.1))  # hard impostors
+    pairs = torch.triu_indices(len(x), len(x), 1)[:, listed].unbind()
+    check_val(verification(x, labels, pairs=pairs, far=0.01), distances[listed], same[listed])
+
+
 def accuracy_of(distances, folds):
     x = torch.tensor([0.0, *distances]).double().sqrt()[:, None]
     return verification(x, [0, 0, 1, 0, 1], pairs=([0] * 4, [1, 2, 3, 4]), folds=folds)
@@ -136,6 +158,8 @@ def test_takes_embeddings_on_another_device(lazy):
         ({"labels": [0, 1, 2, 3]}, "0 pairs that match"),
         ({"labels": [0, 0, 0, 0]}, "0 that do not"),
         ({"far": 1}, "far is 1 but must be above 0 and below 1"),
+        ({"far": [0.1, 0]}, "far is 0 but"),
+        ({"far": []}, "far is empty"),
         ({"far": "0.1"}, "far must be a number"),
         ({"pairs": ([0], [4])}, "pairs holds 4, outside 0 to 3"),
         ({"pairs": ([0], [1, 2])}, r"pairs\[1\] has 2 rows"),

@@ -10,7 +10,8 @@ from fastmine.app.runs import storage
 from fastmine.backends.protocol import Batch
 from fastmine.metrics import pair_counts
 from fastmine.metrics.pairs import labels_of, totals
-from fastmine.metrics.thresholds import FAR, allowed_accepts
+from fastmine.metrics.rates import allowed_accepts
+from fastmine.metrics.thresholds import FAR
 
 ADVICE = "Pass a --threshold, which `fastmine evaluate` finds on unseen identities"
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from fastmine.app.evaluation.threshold import load_validation
 from fastmine.backends.protocol import Batch
-from fastmine.metrics.pair_counts import as_distance, between, count_pairs
+from fastmine.metrics.pair_counts import as_distance, count_pairs
+from fastmine.metrics.rates import between
 
 
 def threshold_for_run(run: Path, photos: int) -> float:

@@ -1,17 +1,17 @@
 """Retrieval: where each query's matches rank in a gallery."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..arguments.batches import Labels
 from ..arguments.options import check_backend
-from ..arguments.values import check_count, check_flag, check_length
+from ..arguments.values import check_count, check_flag
 from ..backends.protocol import Batch
 from ..ops import search
-from .arrays import Rows, checked_batch, for_many_calls, integers
+from .arrays import Rows, checked_batch, for_many_calls
+from .groups import checked_groups
 
 NEIGHBOURS_AT_ONCE = 2**21
 DEEPEST_SEARCH = 8192  # past this, ranking every row is faster than listing the nearest
@@ -47,10 +47,10 @@ def retrieval(
     batch = checked_batch(
         "queries", queries, labels, gallery, gallery_labels, normalize=normalize, cosine=cosine
     )
-    groups, gallery_groups = _checked_groups(batch, groups, gallery_groups)
+    cameras = checked_groups("queries", batch, groups, gallery_groups)
     assert batch.labels is not None
     if with_map or groups is not None or batch.labels.dim() == 2:
-        sums = search.match_ranks(batch, groups, gallery_groups, backend)
+        sums = search.match_ranks(batch, *cameras or (None, None), backend)
     else:
         sums = _from_neighbours(for_many_calls(batch, backend), max(depths, default=1), backend)
     matches, first, within_r, overall = sums.unbind(1)
@@ -63,24 +63,6 @@ def retrieval(
         shares["map"] = overall / matches
     figures = {name: float(share[kept].mean()) for name, share in shares.items()}
     return figures | {"queries": int(kept.sum())}
-
-
-def _checked_groups(
-    batch: Batch, groups: Any, gallery_groups: Any
-) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    if batch.refs is None and gallery_groups is not None:
-        raise ValueError("gallery_groups belongs to gallery, which was not given")
-    if batch.refs is not None and (groups is None) != (gallery_groups is None):
-        raise ValueError("with a gallery, groups and gallery_groups must be given together")
-    if groups is None:
-        return None, None
-    groups = integers("groups", groups)
-    check_length("groups", groups, "queries", batch.rows)
-    if batch.refs is None:
-        return groups, groups
-    gallery_groups = integers("gallery_groups", gallery_groups)
-    check_length("gallery_groups", gallery_groups, "gallery", batch.refs)
-    return groups, gallery_groups
 
 
 def _from_neighbours(batch: Batch, least: int, backend: str | None) -> Tensor:
