@@ -6,6 +6,7 @@ import gc
 import importlib
 import os
 import re
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -161,3 +162,11 @@ def threads(request):
     yield
     if needs_more:
         torch.set_num_threads(1)
+
+
+@pytest.fixture
+def interruptible():
+    """SIGINT raises KeyboardInterrupt, also in a background job, which starts out ignoring it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

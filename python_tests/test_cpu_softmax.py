@@ -172,6 +172,7 @@ def test_results_are_bit_identical_for_any_number_of_threads():
         torch.set_num_threads(before)
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_stops_a_long_call():
     x, labels = torch.randn(300_000, 8), torch.arange(300_000) // 4  # minutes of work
     threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()

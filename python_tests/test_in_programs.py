@@ -108,6 +108,7 @@ def test_progress_rises_to_one(capsys):
 
 
 @pytest.mark.parametrize("mining", ["hard", "semihard"])
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_stops_a_long_search_near_its_start(mining):
     shares = []
 
