@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,37 +31,63 @@ CLASSES = {
 }
 # Their pooling layer is not among a classifier's weights, so the class token is used.
 WITHOUT_POOLER = ("deit", "vit")
+SMALLEST_SIDE = 32  # five halvings need this many pixels
 
 
 def describe(name: str) -> dict[str, Any]:
-    """A model's architecture, and its images' size, mean and deviation in levels of 0 to 255."""
+    """A model's architecture, and its images' size, mean and deviation in levels of 0 to 255.
+
+    With "fixed_size", it takes no other size.
+    """
     transformers = require("transformers", "pretrained")
     try:
-        files = [
-            transformers.utils.cached_file(name, file)
-            for file in ("config.json", "preprocessor_config.json")
-        ]
-        stated, images = (json.loads(Path(file).read_bytes()) for file in files)
+        stated = json.loads(Path(transformers.utils.cached_file(name, "config.json")).read_bytes())
+        if "pretrained_cfg" in stated:
+            raise ValueError(
+                "it is in timm's format. Name one in transformers' own, such as microsoft/resnet-50"
+            )
         config = _plain_config(stated.get("vision_config", stated))
+        images, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+        fixed_size = _fixed_size(config)
+        size = fixed_size or _image_size(images)
         mean, deviation = 0, 1
         if images.get("do_normalize", True):
             mean, deviation = images["image_mean"], images["image_std"]
         scale = images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 1
-        size = images.get("do_center_crop", True) and images.get("crop_size")
-        size = size or images.get("size", 224)
-        side = size if isinstance(size, int) else size.get("shortest_edge")
         channels = torch.ones(config.num_channels) / scale
         return {
-            "config": _settings(config.to_dict()),
-            "size": [side, side] if side else [size["height"], size["width"]],
+            "config": _settings(config.to_dict()) | {"own_size": size},
+            "size": size,
+            "fixed_size": bool(fixed_size),
             "mean": (channels * torch.tensor(mean)).tolist(),
             "deviation": (channels * torch.tensor(deviation)).tolist(),
         }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"{name} cannot be used as a Hugging Face vision model, which needs config.json, "
-            f"preprocessor_config.json and weights: {type(error).__name__}: {error}"
-        ) from error
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{name} cannot be used as a Hugging Face model: {error}") from error
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{name} lacks a setting, or has a wrong one: {error!r}") from error
+
+
+def _image_size(processor: dict[str, Any]) -> list[int]:
+    """The height and width that an image processor with these settings gives."""
+    cropped = processor.get("do_center_crop", True) and processor.get("crop_size")
+    size = cropped or processor.get("size", 224)
+    if not isinstance(size, dict):
+        return _both_sides(size)
+    return _both_sides(size.get("shortest_edge") or [size["height"], size["width"]])
+
+
+def _fixed_size(config: Any) -> list[int] | None:
+    """Transformers resizes only a square grid of square patches, so another keeps its size."""
+    if not hasattr(config, "num_attention_heads"):
+        return None
+    height, width = _both_sides(config.image_size)
+    patch_height, patch_width = _both_sides(config.patch_size)
+    return None if height == width and patch_height == patch_width else [height, width]
+
+
+def _both_sides(size: int | Sequence[int]) -> list[int]:
+    return [size, size] if isinstance(size, int) else list(size)
 
 
 def _model_class(model_type: object) -> Any:
@@ -72,7 +100,11 @@ def _settings(stated: dict[str, Any]) -> dict[str, Any]:
     """Only the architecture's own settings. The general ones can name kernels and code to load."""
     own = inspect.signature(_model_class(stated.get("model_type")).config_class).parameters.keys()
     general = dir(require("transformers", "pretrained").PreTrainedConfig())
-    kept = {"model_type", *(own - {*general, "kwargs", "out_features", "out_indices"})}
+    kept = {
+        "model_type",
+        "vision_use_head",
+        *(own - {*general, "kwargs", "out_features", "out_indices"}),
+    }
     return {key: value for key, value in stated.items() if key in kept and key[0] != "_"}
 
 
@@ -85,36 +117,65 @@ class Pretrained(nn.Module):
     """The architecture that `describe` gave as "config". Its weights are random until loaded.
 
     The backbone always runs as it does in evaluation. Small batches would spoil its batch
-    statistics, and without dropout a resumed run repeats an unbroken one. Its pooled features, or
-    its class token, are projected to the embedding, and all of its weights are trained.
+    statistics, and without dropout a resumed run repeats an unbroken one. Its features are
+    projected to `outputs` numbers, or with None are the embedding as they are.
     """
 
-    def __init__(self, config: dict[str, Any], outputs: int = 128) -> None:
+    def __init__(self, config: dict[str, Any], outputs: int | None = 128) -> None:
         super().__init__()
         self.config, kind = _plain_config(config), _model_class(config["model_type"])
-        self.options = (
-            {"add_pooling_layer": False} if config["model_type"] in WITHOUT_POOLER else {}
-        )
+        # Runs of 0.3.0 stored none: they learnt on padded and interpolated images of every size.
+        self.own_size = config.get("own_size")
+        self.fixed_size = self.own_size and _fixed_size(self.config)
+        self.uses_class_token = config["model_type"] in WITHOUT_POOLER
+        self.options = {"add_pooling_layer": False} if self.uses_class_token else {}
         resizes = "interpolate_pos_encoding" in inspect.signature(kind.forward).parameters
-        self.call_options = {"interpolate_pos_encoding": True} if resizes else {}
+        self.call_options = {"interpolate_pos_encoding": not self.fixed_size} if resizes else {}
         # Some buffers are made here and never saved, so the meta device will not do.
         with torch.device("cpu"):
             self.backbone = kind(self.config, **self.options).eval()
-            with torch.no_grad():
-                width = self.features(torch.zeros(1, self.config.num_channels, 32, 32)).shape[1]
-            self.head = nn.Sequential(nn.Linear(width, outputs, bias=False), UnitLength())
-            # A projection keeps the backbone's distances nearly as they are.
-            nn.init.orthogonal_(self.head.get_parameter("0.weight"))
+            width = self._feature_width()
+            self.outputs = outputs or width
+            self.head = nn.Sequential(UnitLength())
+            if outputs is not None:
+                projection = nn.Linear(width, outputs, bias=False)
+                nn.init.orthogonal_(projection.weight)  # it keeps the backbone's distances nearly
+                self.head.insert(0, projection)
         self.register_load_state_dict_pre_hook(Pretrained._rename_weights)
 
+    @torch.no_grad()
+    def _feature_width(self) -> int:
+        size = self.fixed_size or _both_sides(SMALLEST_SIDE)
+        try:
+            return self.features(torch.zeros(1, self.config.num_channels, *size)).shape[1]
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"Transformers cannot run a model of this shape: {error}") from error
+
     def features(self, images: Tensor) -> Tensor:
-        # A part of a patch would be dropped, and five halvings need 32 pixels.
-        patch = getattr(self.config, "patch_size", 1)
-        down, across = (-(-max(side, 32) // patch) * patch - side for side in images.shape[2:])
-        if down or across:
-            images = F.pad(images, (across // 2, -(-across // 2), down // 2, -(-down // 2)))
+        """The pooled features, or else the class token, or else the mean of the patches."""
+        size = list(images.shape[2:])
+        if self.fixed_size and size != self.fixed_size:
+            raise ValueError("This model takes only --image-size {}x{}".format(*self.fixed_size))
+        if size != self.own_size:
+            images = self._padded(images)
         found = self.backbone(images, **self.call_options)
-        return found.last_hidden_state[:, 0] if self.options else found.pooler_output.flatten(1)
+        if self.uses_class_token:
+            return found.last_hidden_state[:, 0]
+        if found.pooler_output is None:
+            return found.last_hidden_state.mean(1)
+        return found.pooler_output.flatten(1)
+
+    def _padded(self, images: Tensor) -> Tensor:
+        """To whole patches, since a part of one would be dropped."""
+        patches = _both_sides(getattr(self.config, "patch_size", 1))
+        down, across = (
+            math.ceil(max(side, SMALLEST_SIDE) / patch) * patch - side
+            for side, patch in zip(images.shape[2:], patches, strict=True)
+        )
+        if not down and not across:
+            return images
+        left, top = across // 2, down // 2
+        return F.pad(images, (left, across - left, top, down - top))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.features(images))

@@ -24,14 +24,14 @@ MEAN, DEVIATION = torch.tensor([0.3, 0.4, 0.5]), torch.tensor([0.1, 0.2, 0.3])
 pytestmark = pytest.mark.usefixtures("without_report")
 
 
-def save_model(folder, kind):
+def save_model(folder, kind, size=64, **changes):
     settings = STAGES if kind.startswith(("conv", "re")) else TRANSFORMER
     settings = {"depth_multiplier": 0.1} if kind == "mobilenet_v2" else settings
     torch.manual_seed(0)
     model_class = getattr(transformers, CLASSES[kind])
-    model = model_class(model_class.config_class(**settings)).eval()
+    model = model_class(model_class.config_class(**settings | changes)).eval()
     model.save_pretrained(folder)
-    images = {"image_mean": MEAN.tolist(), "image_std": DEVIATION.tolist(), "size": 64}
+    images = {"image_mean": MEAN.tolist(), "image_std": DEVIATION.tolist(), "size": size}
     (folder / "preprocessor_config.json").write_text(json.dumps(images))
     return model
 
@@ -120,3 +120,48 @@ def test_it_exports(cli, tmp_path, faces):
     save_model(tmp_path / "model", "dinov2")
     cli("train", faces, "--model", tmp_path / "model", "--steps", 1, "--out", tmp_path / "run")
     assert "(N, 3, 32, 32)" in cli("export", tmp_path / "run", "--out", tmp_path / "a.onnx")
+
+
+@pytest.mark.parametrize("size", [[64, 32], [64, 16]])
+@pytest.mark.parametrize("kind", ["vit", "deit"])
+def test_a_tall_transformer_trains_at_its_own_size(cli, tmp_path, faces, kind, size):
+    original = save_model(source := tmp_path / "model", kind, image_size=size)
+    model, images = Pretrained(describe(str(source))["config"]), torch.randn(2, 3, *size)
+    model.load_backbone(str(source))
+    torch.testing.assert_close(model.features(images), original(images).last_hidden_state[:, 0])
+    train = ["train", faces, "--model", source, "--steps", 1, "--out", tmp_path / "run"]
+    assert "takes only --image-size 64x" in cli(*train, "--image-size", 32, status=1)
+    assert f"input is 64x{size[1]}" in cli(*train)
+
+
+@pytest.mark.parametrize("head", [True, False])
+def test_siglip_sees_its_own_patches_where_they_leave_a_rim(tmp_path, head):
+    shape = {"patch_size": 14, "image_size": 48, "vision_use_head": head}
+    original = save_model(tmp_path, "siglip_vision_model", size=48, **shape)
+    config, images = describe(str(tmp_path))["config"], torch.randn(2, 3, 48, 48)
+    model = Pretrained(config, None)
+    model.load_backbone(str(tmp_path))
+    found = original(images)
+    expected = found.pooler_output if head else found.last_hidden_state.mean(1)
+    torch.testing.assert_close(model(images), torch.nn.functional.normalize(expected))
+
+    del config["own_size"]  # as in a run of 0.3.0, whose embeddings must not change
+    stored = Pretrained(config, None)
+    stored.load_backbone(str(tmp_path))
+    padded = torch.nn.functional.pad(images, (4, 4, 4, 4))
+    torch.testing.assert_close(stored(images), model(padded))
+
+
+def test_image_settings_are_found_inside_a_processors_file(tmp_path):
+    save_model(tmp_path, "clip_vision_model")
+    expected, own_file = describe(str(tmp_path)), tmp_path / "preprocessor_config.json"
+    nested = {"image_processor": json.loads(own_file.read_text())}
+    (tmp_path / "processor_config.json").write_text(json.dumps(nested))
+    own_file.unlink()
+    assert describe(str(tmp_path)) == expected
+
+
+def test_a_timm_model_is_refused_as_such(tmp_path):
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
+    with pytest.raises(ValueError, match="timm's format"):
+        describe(str(tmp_path))

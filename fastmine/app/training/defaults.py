@@ -29,6 +29,8 @@ def make_recipe(given: dict[str, Any], data: LabelledImages) -> Recipe:
         own, channels = max(backbone["size"]), len(backbone["mean"])
         shrink = max(sides) / min(max(*sides, own / 2), own)
     fitted = [max(round(side / shrink), 1) for side in sides]
+    if backbone and backbone["fixed_size"]:
+        fitted = backbone["size"]
     size = parse_size(given.get("image_size", PAPER_SIZES.get(given.get("model", ""), fitted)))
     model = given.get("model", next(name for name, side in BY_SIDE.items() if min(size) >= side))
     options: dict[str, Any] = {"model": model, "image_size": size, "backbone": backbone}
