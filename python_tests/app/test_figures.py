@@ -26,7 +26,7 @@ def trained(tmp_path_factory):
     return folder
 
 
-def impostor_distances(embeddings, labels):
+def impostor_distances(embeddings, labels, **_):
     i, j = torch.triu_indices(len(labels), len(labels), 1)
     return (embeddings[i] - embeddings[j]).square().sum(1)[labels[i] != labels[j]]
 

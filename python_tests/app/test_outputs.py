@@ -1,3 +1,5 @@
+import errno
+import itertools
 import os
 import stat
 
@@ -26,3 +28,20 @@ def test_overwriting_keeps_the_mode_and_follows_a_link(tmp_path):
     write_atomically(link, b"new")
     assert link.is_symlink() and target.read_bytes() == b"new"
     assert stat.S_IMODE(target.stat().st_mode) == 0o600
+
+
+@pytest.mark.usefixtures("without_report")
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("room", [0, 12])
+def test_a_full_disk_under_tensorboard_is_named(cli, faces, tmp_path, monkeypatch, room):
+    records = itertools.count()
+
+    def write(writer, record):
+        if next(records) >= room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    train = ["train", faces, "--out", tmp_path / "run", "--steps", 8]
+    with monkeypatch.context() as full:
+        full.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", write)
+        assert "tensorboard: No space left on device" in cli(*train, status=1)
+    cli(*train, "--resume")

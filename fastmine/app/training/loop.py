@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.runs import storage
 from fastmine.app.runs.embedder import DIVERGED
 from fastmine.app.runs.history import History, collapse
+from fastmine.app.training.scalar_log import scalar_log
 from fastmine.app.training.trainer import Trainer
 from fastmine.metrics import retrieval
 
@@ -71,14 +71,13 @@ class Loop:
         pace = 0.1 if sys.stderr.isatty() else 10  # a log file needs few redrawings
         bar = tqdm(desc="Training", initial=self.done, total=last, mininterval=pace)
         saved_at, warning = time.monotonic(), None
-        # Purging hides what a killed run logged after its last checkpoint.
-        with bar, SummaryWriter(self.out / "tensorboard", purge_step=self.done + 1) as writer:
+        with bar, scalar_log(self.out / "tensorboard", self.done + 1) as record:
             for step, values in enumerate(steps, self.done + 1):
                 if step % max(last // 10, 50) == 0 or step == last:
                     values |= self._validate() | {"validation/step": step}
                 for name, value in values.items():
                     self.history.setdefault(name, []).append(value)
-                    writer.add_scalar(name, value, step)
+                    record(name, value, step)
                 latest = "loss={train/loss:.4f}, spread={train/spread:.2f}".format_map(values)
                 bar.set_postfix_str(latest, refresh=False)
                 bar.update()

@@ -38,6 +38,7 @@ def write_results(loop: Loop, data: LabelledImages, held_out: str, validated_on:
         "recipe": asdict(recipe),
     }
     tensors = {"embeddings": embeddings, "labels": torch.from_numpy(validation.labels)}
+    tensors["identities"] = validation.row_hashes()["identities"]  # for `search` to know them by
     outputs.write_atomically(out / storage.HELD_OUT, safetensors.torch.save(tensors))
     outputs.write_json(out / storage.METRICS, figures)
 
