@@ -221,7 +221,7 @@ void try_metric_kernels(const ThreadPool& pool, int64_t most_rows) {
     print_digest(exact, indices);
   }
   const auto groups = make_integers(count, 0, 3), ref_groups = make_integers(refs, 0, 3);
-  std::vector<double> ranked(4 * count);
+  std::vector<double> ranked(kRankEntries * count);
   match_ranks(batch, below(2) ? groups.data() : nullptr, ref_groups.data(), ranked.data(), pool);
   print_digest(exact, ranked);
   if (small) {

@@ -317,11 +317,11 @@ class Backend(Protocol):
         """
 
     def match_ranks(self, batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) -> Tensor:
-        """B×4 float64, from each finite, labelled anchor's ranking of all its references.
+        """B×5 float64, from each finite, labelled anchor's ranking of all its references.
 
         The groups are int64, and both or neither are given. A positive of the anchor's own group
         is not ranked. With r₁ < … < rₙ the ranks of the other positives, counted from 1, a row is
-        n, r₁, Σ i/rᵢ over rᵢ ≤ n, and Σ i/rᵢ over all. It is 0 throughout if n is 0.
+        n, r₁, Σ i/rᵢ over rᵢ ≤ n, Σ i/rᵢ over all, and rₙ. It is 0 throughout if n is 0.
         """
 
     def distances(self, batch: Batch) -> Tensor:

@@ -337,7 +337,7 @@ def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Te
 
 
 def match_ranks(batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) -> Tensor:
-    sums = batch.rows.new_zeros((len(batch.rows), 4), dtype=torch.float64)
+    sums = batch.rows.new_zeros((len(batch.rows), 5), dtype=torch.float64)
     for i, d, matches, negatives in _anchors(batch, *_sides(batch)):
         if groups is not None and ref_groups is not None:
             matches = matches[ref_groups[matches] != groups[i]]
@@ -346,7 +346,7 @@ def match_ranks(batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) 
         ranks, count = hits.nonzero()[:, 0] + 1, hits.sum()
         precisions = hits.cumsum(0, dtype=torch.float64)[hits] / ranks
         parts = count, ranks[:1].sum(), precisions[ranks <= count].sum(), precisions.sum()
-        sums[i] = torch.stack(parts)
+        sums[i] = torch.stack([*parts, ranks[-1:].sum()])
     return sums
 
 

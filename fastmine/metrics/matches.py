@@ -31,12 +31,12 @@ def retrieval(
     with_map: bool = True,
     backend: str | None = None,
 ) -> dict[str, float]:
-    """`recall_at_1` and so on for each k, `map_at_r`, `map`, and how many `queries` had a match.
+    """`recall_at_1` and so on for each k, `map_at_r`, `map`, `minp`, and the number of `queries`.
 
     Each query ranks the gallery, or without one the other queries, by Euclidean distance or by
     1 − cos. Ties go to the lowest index. `groups` are cameras: a row with the query's label and
-    group is ignored. A query with no match is left out. `with_map=False` leaves out `map`, the one
-    figure that needs the whole ranking, and is faster when classes are small.
+    group is ignored. A query with no match is left out. `with_map=False` leaves out `map` and
+    `minp`, which need the whole ranking, and is faster when classes are small.
 
     Give distractors a label that no query has. A row that is not finite is refused. The call holds
     a copy of the gallery, a second for half precision, and a block of distances.
@@ -53,7 +53,7 @@ def retrieval(
         sums = search.match_ranks(batch, *cameras or (None, None), backend)
     else:
         sums = _from_neighbours(for_many_calls(batch, backend), max(depths, default=1), backend)
-    matches, first, within_r, overall = sums.unbind(1)
+    matches, first, within_r, overall, last = sums.unbind(1)
     if not (kept := matches > 0).any():
         where = "" if groups is None else " in another group"
         raise ValueError(f"no query has a match: another row with its label{where}")
@@ -61,6 +61,7 @@ def retrieval(
     shares["map_at_r"] = within_r / matches
     if with_map:
         shares["map"] = overall / matches
+        shares["minp"] = matches / last
     figures = {name: float(share[kept].mean()) for name, share in shares.items()}
     return figures | {"queries": int(kept.sum())}
 
@@ -78,7 +79,7 @@ def _from_neighbours(batch: Batch, least: int, backend: str | None) -> Tensor:
     matches = ends[1] - ends[0] - int(alone)
     if max(int(matches.max()), least) > DEEPEST_SEARCH:
         return search.match_ranks(batch, None, None, backend)
-    sums = torch.zeros(len(labels), 4, dtype=torch.float64)
+    sums = torch.zeros(len(labels), 5, dtype=torch.float64)
     sums[:, 0] = matches
     # The deepest searches come first, so that one large class does not slow the others'.
     waiting = matches.argsort(descending=True, stable=True)[: matches.count_nonzero()]

@@ -30,7 +30,8 @@ def by_sorting(x, labels, y=None, y_labels=None, groups=None, gallery_groups=Non
             precisions = np.arange(1, count + 1) / ranks
             recalls = {f"recall_at_{depth}": ranks[0] <= depth for depth in k}
             within_r = precisions[ranks <= count].sum() / count
-            found.append(recalls | {"map_at_r": within_r, "map": precisions.mean()})
+            whole = {"map": precisions.mean(), "minp": precisions[-1]}
+            found.append(recalls | {"map_at_r": within_r} | whole)
     means = {name: np.mean([query[name] for query in found]) for name in found[0]}
     return pytest.approx(means | {"queries": len(found)}, rel=1e-12)
 
@@ -44,6 +45,7 @@ def test_worked_on_paper():
             "recall_at_5": 1,
             "map_at_r": (1 / 2 + 1 / 2 + 0 + 1 / 4 + 0) / 5,
             "map": (5 / 6 + 5 / 6 + 1 / 4 + 7 / 12 + 1 / 2) / 5,
+            "minp": (2 / 3 + 2 / 3 + 1 / 4 + 2 / 3 + 1 / 2) / 5,
             "queries": 5,
         }
     )
@@ -70,7 +72,7 @@ def test_equals_a_full_sort(backend, kind, grid):
         arguments[1], arguments[3] = torch.rand(60, 70) < 0.03, torch.rand(150, 70) < 0.05
     expected = by_sorting(*arguments, **groups)
     assert backend(retrieval, *arguments, **groups, beyond_cuda=True) == expected
-    del expected.expected["map"]
+    del expected.expected["map"], expected.expected["minp"]
     assert backend(retrieval, *arguments, **groups, with_map=False) == expected
 
 

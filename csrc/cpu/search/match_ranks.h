@@ -5,6 +5,7 @@
 // count, and precision i ÷ rank.
 #pragma once
 
+#include "api.h"
 #include "cpu/core/sort_order.h"
 #include "cpu/distances/anchor_row.h"
 #include "cpu/distances/ranks.h"
@@ -28,13 +29,14 @@ class MatchRanks {
     const int64_t count = sort_matches();
     if (count) count_negatives(count);
     double first = 0, within_count = 0, overall = 0;
-    for (int64_t i = 0, rank = 0; i < count; ++i) {
+    int64_t rank = 0;
+    for (int64_t i = 0; i < count; ++i) {
       rank += 1 + negatives_before_[i];
       overall += double(i + 1) / rank;
       if (i == 0) first = rank;
       if (rank <= count) within_count = overall;
     }
-    sums[0] = count, sums[1] = first, sums[2] = within_count, sums[3] = overall;
+    sums[0] = count, sums[1] = first, sums[2] = within_count, sums[3] = overall, sums[4] = rank;
   }
 
  private:
@@ -86,7 +88,7 @@ void rank_matches(const Points<T>& points, const int64_t* groups, const int64_t*
                   double* sums) {
   auto make_body = [&](const AnchorRow<T>& row) {
     return [&, ranks = MatchRanks<T>(row, groups, ref_groups)]() mutable {
-      ranks.write(sums + 4 * int64_t{points.anchor_row(row.anchor)});
+      ranks.write(sums + kRankEntries * int64_t{points.anchor_row(row.anchor)});
     };
   };
   for_each_row(DistanceRows<T>(points, Keep::kPanels), nullptr, points.anchor_count, make_body, 0,

@@ -90,7 +90,7 @@ def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Te
 
 
 def match_ranks(batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) -> Tensor:
-    sums = batch.rows.new_empty(batch.rows.shape[0], 4, dtype=torch.float64)
+    sums = batch.rows.new_empty(batch.rows.shape[0], 5, dtype=torch.float64)
     if _run("match_ranks", batch, groups, ref_groups, sums):
         return sums
     return match_ranks(_in_float64(batch), groups, ref_groups)

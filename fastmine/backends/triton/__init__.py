@@ -161,7 +161,7 @@ def _scaled_bounds(beyond: Tensor, scale: Tensor, root: bool) -> Tensor:
 def match_ranks(batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) -> Tensor:
     with on_device(batch.rows):
         points, ref_count = prepared(batch), len(batch.references)
-        sums = batch.rows.new_empty((len(batch.rows), 4), dtype=torch.float64)
+        sums = batch.rows.new_empty((len(batch.rows), 5), dtype=torch.float64)
         for rows in in_steps(sums, matrix.stripe_height(ref_count), None):
             ignored = (
                 None if groups is None or ref_groups is None else groups[rows, None].eq(ref_groups)

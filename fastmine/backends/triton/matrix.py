@@ -71,7 +71,8 @@ def ranked_matches(points: Points, rows: slice, ref_count: int, ignored: Tensor 
     count, first = hits.sum(1), hits.byte().argmax(1) + hits.any(1)
     precisions = hits.cumsum(1, dtype=torch.float64).mul_(hits).div_(ranks)
     overall = precisions.sum(1)
-    return torch.stack([count, first, precisions.mul_(ranks <= count[:, None]).sum(1), overall], 1)
+    within_count = precisions.mul_(ranks <= count[:, None]).sum(1)
+    return torch.stack([count, first, within_count, overall, (hits * ranks).amax(1)], 1)
 
 
 @kernel(ROWS=32, COLUMNS=64, num_warps=4, num_stages=3, maxnreg=255)
