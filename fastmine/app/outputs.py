@@ -2,12 +2,18 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 CHECKPOINT = "checkpoint.safetensors"  # a folder that holds it is a run
+PARTIAL_NAME = re.compile(r"(?P<stem>\..+\.[0-9a-f]{16})(\.lock)?\.partial")
 
 
 def check_free(out: Path, suffix: str, overwrite: bool, data: Path | None = None) -> None:
@@ -23,23 +29,44 @@ def check_free(out: Path, suffix: str, overwrite: bool, data: Path | None = None
 def write_atomically(path: Path, content: bytes | memoryview, *, overwrite: bool = True) -> None:
     """A file that is replaced keeps its mode, and a link to it stays a link."""
     target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(8)}.partial")
+    stem = f".{target.name[:50]}.{secrets.token_hex(8)}"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if not overwrite:
-            # Of several commands that want this name, the system lets only one create it.
-            target.touch(exist_ok=False)
-        partial.replace(target)
+        _remove_abandoned(target.parent)
+        with _partial_file(target.parent, stem) as partial:
+            with partial.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, partial)
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if not overwrite:
+                # Of several commands that want this name, the system lets only one create it.
+                target.touch(exist_ok=False)
+            partial.replace(target)
     except OSError as error:
         raise OSError(f"Could not write {path}, which is unchanged: {error.strerror}") from error
+
+
+@contextmanager
+def _partial_file(folder: Path, stem: str) -> Iterator[Path]:
+    """Holds that name, and then removes what is left. Raises `OSError` if another holds it."""
+    partial, lock = folder / f"{stem}.partial", folder / f"{stem}.lock.partial"
+    held = filelock.FileLock(lock).acquire(blocking=False)
+    try:
+        with held:
+            yield partial
     finally:
         partial.unlink(missing_ok=True)
+        lock.unlink(missing_ok=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Clears up after killed commands, whose locks the system has lifted."""
+    for path in folder.glob(".*.partial"):
+        if match := PARTIAL_NAME.fullmatch(path.name):
+            with suppress(OSError), _partial_file(folder, match["stem"]):
+                pass
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -210,14 +210,48 @@ def test_bytes_in_a_wider_type_say_nothing_of_16_bit_files():
         assert np.array_equal(preprocess(image), COLOURS)
 
 
-def test_colour_that_pillow_has_cut_to_8_bits_is_refused(tmp_path):
-    write_png(tmp_path / "a.png", deepened(COLOURS, 12))
+@pytest.mark.parametrize("bits", [8, 12])
+def test_colour_that_pillow_has_cut_to_8_bits_is_refused(tmp_path, bits):
+    write_png(tmp_path / "a.png", deepened(COLOURS, bits))
     with Image.open(tmp_path / "a.png") as image:
         image.load()
         with pytest.raises(ValueError, match="give its path"):
-            read(image, 3, bit_depth=12)
+            read(image, 3, bit_depth=bits)
 
 
 def test_a_4_bit_jpeg_2000_reaches_white(tmp_path):
     (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(LEVELS // 17, 0, bitspersample=4))
     assert np.array_equal(read(tmp_path / "a.jp2"), LEVELS // 17 * 17)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_heic_photo_comes_upright(tmp_path, orientation):
+    stored = Image.fromarray(np.rot90(COLOURS) if orientation == 6 else COLOURS)
+    stored.getexif()[274] = orientation
+    stored.save(tmp_path / "a.HEIC", quality=-1, chroma=444, exif=stored.getexif().tobytes())
+    assert np.abs(read(tmp_path / "a.HEIC", 3) - COLOURS.astype(int)).max() <= 3
+
+
+def test_a_deep_grey_heic_declares_its_range(tmp_path):
+    Image.fromarray(deepened(LEVELS, 16)).save(tmp_path / "a.heic", quality=-1)
+    assert np.abs(read(tmp_path / "a.heic", bit_depth=12) - LEVELS.astype(int)).max() <= 1
+
+
+def test_a_raw_files_preview_is_not_taken_for_the_photo(tmp_path):
+    write_tiff(tmp_path / "a.dng", COLOURS, extratags=[(50706, "B", 4, (1, 4, 0, 0))])
+    with pytest.raises(ValueError, match="raw file"):
+        read(tmp_path / "a.dng")
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_jpeg_may_lack_its_end_marker_and_nothing_else(tmp_path, options):
+    noise = np.random.default_rng(0).integers(0, 256, (32, 24, 3), np.uint8)
+    Image.fromarray(noise).save(path := tmp_path / "a.jpg", quality=50, **options)
+    content, whole = path.read_bytes(), decode(path)
+    for missing in (1, 2):
+        path.write_bytes(content[:-missing])
+        assert np.array_equal(decode(path), whole)
+    for length in range(content.index(b"\xff\xda"), len(content) - 4):
+        path.write_bytes(content[:length])
+        with pytest.raises(ValueError):
+            decode(path)

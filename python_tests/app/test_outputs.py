@@ -2,6 +2,8 @@ import errno
 import itertools
 import os
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -45,3 +47,17 @@ def test_a_full_disk_under_tensorboard_is_named(cli, faces, tmp_path, monkeypatc
         full.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", write)
         assert "tensorboard: No space left on device" in cli(*train, status=1)
     cli(*train, "--resume")
+
+
+def test_what_a_killed_writer_left_goes_at_the_next_write(tmp_path):
+    program = """
+import os, pathlib
+from fastmine.app.outputs import write_atomically
+os.fsync = lambda descriptor: os._exit(9)
+write_atomically(pathlib.Path({!r}), b"lost")
+"""
+    killed = subprocess.run([sys.executable, "-c", program.format(str(tmp_path / "a.npz"))])
+    assert killed.returncode == 9 and list(tmp_path.glob(".a.npz.*.partial"))
+    (tmp_path / ".someone.else.partial").touch()
+    write_atomically(tmp_path / "b.npz", b"whole")
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".someone.else.partial", "b.npz"]

@@ -1,5 +1,6 @@
 import gzip
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
@@ -251,3 +252,56 @@ def test_whole_identities_are_held_out_where_there_are_enough():
     held, kind = hold_out(few, None, 0)
     assert kind == "images" and np.bincount(few[held]).tolist() == [2] * 10
     assert hold_out(many, 0, 0)[1] == "nothing"
+
+
+def test_every_photo_in_a_folder_is_read_or_named(faces, caplog):
+    frames = [Image.fromarray(RAMP).convert("RGB")] * 2
+    frames[0].save(faces / "p0/stereo.MPO", save_all=True, append_images=frames[1:])
+    for name in ("new.jxl", "raw.DNG", "raw.xmp"):
+        (faces / "p0" / name).write_bytes(b"x")
+    assert "p0/stereo.MPO" in read_data(faces).checked(GREY).names
+    assert "p0/new.jxl" in caplog.text and "p0/raw.DNG" in caplog.text and "xmp" not in caplog.text
+
+
+@pytest.mark.parametrize("names", [("train", "test"), ("bounding_box_train", "query")])
+def test_splits_are_not_identities(faces, names):
+    (faces / "p0").rename(faces / names[0])
+    assert len(read_data(faces)) == 48
+    (faces / "p1").rename(faces / names[1])
+    with pytest.raises(ValueError, match="look like splits"):
+        read_data(faces)
+    assert len(read_data(faces, check_labels=False)) == 48  # as when a run resumes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,label,images\n1.jpg,,2\n2.jpg,,3\n",
+        "path,images\n1.jpg,2\n2.jpg,3\n",
+        "path,,images\n1.jpg,,2\n2.jpg,,3\n",
+        "path,label,age\n1.jpg,,2\n2.jpg,,3\n",
+        "path,camera\n1.jpg,2\n2.jpg,3\n",
+    ],
+)
+def test_no_other_column_stands_in_for_lost_labels(tmp_path, text):
+    (path := tmp_path / "m.csv").write_text(text)
+    with pytest.raises(ValueError, match="headed 'label'"):
+        read_manifest(path)
+    assert set(read_manifest(path, need_labels=False).labels.values()) == {""}
+    assert set(read_manifest(path, check=False).labels.values()) == {"2", "3"}
+
+
+def test_cameras_follow_their_images(tmp_path):
+    (tmp_path / "m.csv").write_text("Cam ID,file,pid\nc1,1.jpg,7\nc2,2.jpg,8\n")
+    second = read_data(tmp_path / "m.csv")[np.array([1])]
+    assert (second.identities.tolist(), second.cameras.tolist()) == (["8"], ["c2"])
+
+
+@pytest.mark.parametrize(("stored", "written"), [("NFD", "NFC"), ("NFC", "NFD")])
+def test_a_csv_file_finds_accents_in_either_form(tmp_path, stored, written):
+    file = tmp_path / unicodedata.normalize(stored, "Zoë/all/été.png")
+    file.parent.mkdir(parents=True)
+    Image.fromarray(RAMP).save(file)
+    text = unicodedata.normalize(written, "Zoë/all/été.png,a\nZoë\\all\\été.png,a\n")
+    (tmp_path / "m.csv").write_text(text, "utf-8")
+    assert len(read_data(tmp_path / "m.csv").checked(GREY)) == 1

@@ -4,6 +4,7 @@ The array's type says what white is: 255 for uint8, and the run's setting for an
 declares its own range therefore becomes uint8 here.
 """
 
+import io
 import struct
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,16 +12,24 @@ from typing import Any, BinaryIO
 import imagecodecs
 import netpbmfile
 import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image
 from PIL.ImageFile import ImageFile
 
-# HEIC is listed so that it is named as unreadable, not passed over, where Pillow has no plugin.
+from fastmine.app.data.jpeg import load_unended
+
+pillow_heif.register_heif_opener()
+
 SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
-    | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
+    {".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
+    | {".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
 )
 DEEP_FORMATS = ("JPEG2000", "PNG", "PPM", "TIFF")
 TAG = ExifTags.Base
+WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = 0, 1, 2  # TIFF's photometric interpretations
+UNSPECIFIED, PREMULTIPLIED_ALPHA = 0, 1  # TIFF's extra samples
+PNG_DEPTH_AT = 24  # bytes into the file
+JPEG2000_START, JPEG2000_DEPTH_AT = b"\xffO\xffQ", 42  # the codestream, and bytes into it
 
 ImageLike = str | Path | Image.Image | np.ndarray
 
@@ -63,28 +72,68 @@ def _read_file(source: Any, frame: int) -> np.ndarray:
     image: Any = Image.open(source)
     if frame:
         image.seek(frame)
-    if image.format == "TIFF" and (pixels := _deep_tiff(image.tag_v2, source, frame)) is not None:
-        return _upright(pixels, image)
-    # A file that is shorter than this cannot hold 16 bits a sample.
-    deep_length = 2 * image.width * image.height * len(image.getbands())
-    if image.format == "PPM" and image.mode in ("I", "RGB") and source.seek(0, 2) > deep_length:
-        netpbm = netpbmfile.NetpbmFile(source)
-        if netpbm.maxval == 65535:
-            return netpbm.asarray().reshape(-1, *image.size[::-1], netpbm.depth)[0].astype("u2")
-    pixels, white = _from_pillow(image), None
-    if image.format == "PNG" and _read(source, 25)[24] == 16:  # the header's bit depth
-        pixels = imagecodecs.png_decode(_read(source))
-    elif image.format == "PPM" and image.mode == "I":
-        white = 65535  # Pillow has stretched the file's own range to this
-    elif image.format == "TIFF" and image.tag_v2.get(TAG.BitsPerSample) == (12,):
-        white = 4095
-    elif image.format == "JPEG2000":
-        content = _read(source)
-        if 8 < (bits := content[content.index(b"\xffO\xffQ") + 42] + 1) <= 16:  # in the SIZ segment
-            pixels, white = imagecodecs.jpeg2k_decode(content), 2**bits - 1 if bits < 16 else None
-        elif bits < 8:
-            white = 256 - 2 ** (8 - bits)  # Pillow has shifted the bits to the top of a byte
-    return _upright((pixels * (255 / white)).round().astype("u1") if white else pixels, image)
+    if image.format in ("JPEG", "MPO"):
+        image = _loaded_jpeg(image, source)
+    elif image.format == "TIFF":
+        _refuse_raw(image.tag_v2)
+        if (pixels := _deep_tiff(image.tag_v2, source, frame)) is not None:
+            return _upright(pixels, image)
+    elif image.format == "PPM" and (pixels := _deep_netpbm(image, source)) is not None:
+        return pixels
+    pixels, white = _samples_and_white(image, source)
+    if white:
+        pixels = (pixels * (255 / white)).round().astype(np.uint8)
+    return _upright(pixels, image)
+
+
+def _samples_and_white(image: Any, file: BinaryIO) -> tuple[np.ndarray, int | None]:
+    """White is given where the file declares one that the samples' type does not."""
+    pixels = _from_pillow(image)
+    if image.format == "PNG" and _read(file, PNG_DEPTH_AT + 1)[PNG_DEPTH_AT] == 16:
+        return imagecodecs.png_decode(_read(file)), None
+    if image.format == "PPM" and image.mode == "I":
+        return pixels, 65535  # Pillow has stretched the file's own range to this
+    if image.format == "HEIF" and image.mode == "I;16":
+        return pixels, 65535  # the plugin has moved the file's bits to the top
+    if image.format == "TIFF" and image.tag_v2.get(TAG.BitsPerSample) == (12,):
+        return pixels, 4095
+    if image.format == "JPEG2000":
+        content = _read(file)
+        bits = content[content.index(JPEG2000_START) + JPEG2000_DEPTH_AT] + 1
+        if 8 < bits <= 16:
+            return imagecodecs.jpeg2k_decode(content), 2**bits - 1 if bits < 16 else None
+        if bits < 8:
+            return pixels, 256 - 2 ** (8 - bits)  # Pillow has shifted the bits to the top of a byte
+    return pixels, None
+
+
+def _loaded_jpeg(image: Image.Image, file: BinaryIO) -> Image.Image:
+    try:
+        image.load()
+    except OSError:
+        if image.tell() or (whole := load_unended(_read(file))) is None:
+            raise
+        return whole
+    return image
+
+
+def _refuse_raw(tags: Any) -> None:
+    """Most raw files are TIFFs that start with a preview, which is all that Pillow would read."""
+    is_preview = tags.get(TAG.NewSubfileType, 0) & 1
+    if TAG.DNGVersion in tags or (is_preview and TAG.SubIFDs in tags):
+        raise ValueError("it is a camera's raw file; develop it to JPEG or TIFF")
+
+
+def _deep_netpbm(image: Image.Image, file: BinaryIO) -> np.ndarray | None:
+    """The samples of a PGM or PPM file, if they use all of 16 bits."""
+    least_length = 2 * image.width * image.height * len(image.getbands())
+    if image.mode not in ("I", "RGB") or file.seek(0, io.SEEK_END) <= least_length:
+        return None
+    netpbm = netpbmfile.NetpbmFile(file)
+    if netpbm.maxval != 65535:
+        return None
+    frames = netpbm.asarray().reshape(-1, image.height, image.width, netpbm.depth)
+    return frames[0].astype(np.uint16)
 
 
 def _read(file: BinaryIO, count: int = -1) -> bytes:
@@ -94,25 +143,34 @@ def _read(file: BinaryIO, count: int = -1) -> bytes:
 
 def _deep_tiff(tags: Any, file: BinaryIO, frame: int) -> np.ndarray | None:
     """The samples of a TIFF file, unless they are of a kind that Pillow reads rightly."""
-    bits, unsigned = tags.get(TAG.BitsPerSample, (1,))[0], tags.get(TAG.SampleFormat, (1,))[0] == 1
-    photometric, extra = tags.get(TAG.PhotometricInterpretation), tags.get(TAG.ExtraSamples, ())
+    bits = tags.get(TAG.BitsPerSample, (1,))[0]
+    unsigned = tags.get(TAG.SampleFormat, (1,))[0] == 1
+    photometric = tags.get(TAG.PhotometricInterpretation)
+    extra = tags.get(TAG.ExtraSamples, ())
     planar = tags.get(TAG.PlanarConfiguration) == 2 and tags.get(TAG.SamplesPerPixel, 1) > 1
-    if bits <= 12 and unsigned and not (planar and photometric == 1):
+    if bits <= 12 and unsigned and not (planar and photometric == BLACK_IS_ZERO):
         return None
-    # 0 is grey with white at zero, 1 grey, and 2 RGB. An extra sample of 1 is premultiplied alpha.
-    if photometric not in ((0, 1, 2) if unsigned else (1, 2)) or 1 in extra:
+    plain = photometric in (BLACK_IS_ZERO, RGB) or (unsigned and photometric == WHITE_IS_ZERO)
+    if not plain or PREMULTIPLIED_ALPHA in extra:
         if unsigned and not planar:
             return None
         raise ValueError("this layout of TIFF cannot be read rightly; save it as plain grey or RGB")
     pixels = imagecodecs.tiff_decode(_read(file), index=frame)
-    pixels = np.moveaxis(pixels, 0, -1) if planar else pixels
-    return ~pixels if photometric == 0 else pixels[..., :-1] if extra == (0,) else pixels
+    if planar:
+        pixels = np.moveaxis(pixels, 0, -1)
+    if photometric == WHITE_IS_ZERO:
+        return ~pixels
+    return pixels[..., :-1] if extra == (UNSPECIFIED,) else pixels
 
 
 def _from_pillow(image: Image.Image) -> np.ndarray:
     if image.mode[0] in "IF":
-        return (pixels := np.asarray(image)).astype(pixels.dtype.newbyteorder("="))
-    mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
+        pixels = np.asarray(image)
+        return pixels.astype(pixels.dtype.newbyteorder("="))
+    if image.has_transparency_data:
+        mode = "RGBA"
+    else:
+        mode = "L" if image.mode in ("1", "L") else "RGB"
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 

@@ -3,17 +3,24 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from typing import NamedTuple
 
 # What programs write for a missing value, and spreadsheets for a long number that they rounded.
 LOST = re.compile(r"NaN|nan|#?N/A|n/a|NULL|null|#[A-Z/0]+[!?]|\d([.,]\d+)?E\+\d+")
 WHOLE_NUMBER = re.compile(r"([1-9]\d{0,2}(?:[ ,.']\d{3})+|\d+)(?:[.,]0+)?")
 
 
-def label_problems(rows: list[tuple[int, str, str]]) -> Iterator[str]:
-    """A sentence for each label that looks spoilt. A row is a line number, a path and a label."""
+class Entry(NamedTuple):
+    line: int
+    path: str
+    label: str
+
+
+def label_problems(entries: list[Entry]) -> Iterator[str]:
+    """A sentence for each label that looks spoilt."""
     judged: set[str] = set()
     spellings: dict[str, str] = {}
-    for line, path, label in rows:
+    for line, path, label in entries:
         if label in judged:
             continue
         looks_lost = LOST.fullmatch(label)

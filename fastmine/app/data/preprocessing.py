@@ -1,5 +1,6 @@
 """From a decoded image to the bytes that a network takes. No image's reading depends on another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,8 +11,12 @@ from PIL.ImageOps import fit, pad
 
 from fastmine.app.data.decoding import DEEP_FORMATS, ImageLike, decode
 
-FITS: dict = {"pad": partial(pad, color="grey"), "crop": fit, "stretch": Image.Image.resize}
-DEEP_COLOUR = [(kind, mode) for kind in DEEP_FORMATS for mode in ("RGB", "RGBA")]
+PADDING = 128  # in every channel
+FITS: dict[str, Callable[..., Image.Image]] = {
+    "pad": partial(pad, color=f"rgb({PADDING}, {PADDING}, {PADDING})"),
+    "crop": fit,
+    "stretch": Image.Image.resize,
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Preprocessing:
     bit_depth: int | None = None
     float_max: float | None = None
     array_as_a_whole = False  # whether one unreadable row casts doubt on all of an .npz
+    depths_in_low_bits = range(1, 16)  # at which the high byte of a 16-bit file is not the picture
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -31,8 +37,7 @@ class Preprocessing:
 
     def __call__(self, source: ImageLike) -> np.ndarray:
         """uint8 pixels, (height, width, channels)."""
-        loaded = isinstance(source, ImageFile) and not source.tile and (source.format, source.mode)
-        if loaded in DEEP_COLOUR and 8 < (self.bit_depth or 8) < 16:
+        if self.bit_depth in self.depths_in_low_bits and _may_have_lost_bits(source):
             raise ValueError("Pillow has loaded it, and kept only 8 bits of colour; give its path")
         pixels = decode(source)
         pixels = pixels if pixels.dtype == np.uint8 else self.to_uint8(pixels)
@@ -66,3 +71,10 @@ class Preprocessing:
         else:
             advice = f"they need --bit-depth {int(high).bit_length()} or more"
         raise ValueError(f"its pixels run from {low:g} to {high:g}, not 0 to {white:g}; {advice}")
+
+
+def _may_have_lost_bits(source: ImageLike) -> bool:
+    """Once Pillow has loaded such an image, nothing says whether its file had 16 bits."""
+    if not isinstance(source, ImageFile) or source.tile:
+        return False
+    return source.format in DEEP_FORMATS and source.mode in ("RGB", "RGBA")

@@ -1,10 +1,8 @@
 """Finds the images and labels in whatever the user gave as DATA."""
 
-import logging
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,13 +10,13 @@ import numpy as np
 
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.decoding import has_image_suffix
+from fastmine.app.data.folders import read_folder
 from fastmine.app.data.idx import find_idx, read_mnist
 from fastmine.app.data.manifest import read_manifest
-from fastmine.app.data.text import nfc
-from fastmine.app.outputs import CHECKPOINT
 from fastmine.extras import require
 
-log = logging.getLogger(__name__)
+CSV_SUFFIXES = (".csv", ".tsv", ".txt")
+DAMAGED_NPZ = ValueError, EOFError, zipfile.BadZipFile, zlib.error
 
 
 def read_data(
@@ -32,60 +30,21 @@ def read_data(
     if path.is_dir():
         if find_idx(path, "train", "images") or find_idx(path, "test", "images"):
             return _from_arrays(*read_mnist(path, split), path)
-        return _from_files(_read_folder(path, need_labels), path)
+        return _from_files(read_folder(path, need_labels, check_labels), path)
     if has_image_suffix(path.name) and not need_labels:
         return _from_files({path.name: ""}, path.parent)
     if path.suffix.lower() == ".npz":
         return _read_npz(path, split, need_labels)
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+    if path.suffix.lower() in CSV_SUFFIXES:
         return _read_csv(path, need_labels, check_labels)
-    raise ValueError(f"{path} is not a folder of images or of idx files, a .csv or an .npz")
+    image = "" if need_labels else "an image in a format that is read, "
+    raise ValueError(f"{path} is not {image}a folder of images or of idx files, a .csv or an .npz")
 
 
 def read_digits() -> LabelledImages:
     """The 1,797 handwritten digits, 8×8, that come with scikit-learn."""
     pixels, digits = require("sklearn.datasets", "train").load_digits(return_X_y=True)
     return _from_arrays(pixels.reshape(-1, 8, 8) / 16, digits, "scikit-learn's digits")
-
-
-def _images_under(folder: str | Path, prefix: str = "") -> Iterator[str]:
-    """Their names from `folder` on. These are strings, since a million `Path`s are slow."""
-    entries = sorted(os.scandir(folder), key=lambda entry: nfc(entry.name))
-    if prefix and any(entry.name == CHECKPOINT for entry in entries):
-        return  # this is a run kept among the data, and its chart is not a sample
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name == "@eaDir":  # a NAS's thumbnails
-            continue
-        if not entry.is_dir():
-            if has_image_suffix(entry.name):
-                yield prefix + entry.name
-        elif not entry.is_symlink() or not _leads_back(Path(entry.path)):
-            yield from _images_under(entry.path, f"{prefix}{entry.name}/")
-
-
-def _leads_back(link: Path) -> bool:
-    return any(parent.resolve().is_relative_to(link.resolve()) for parent in link.parents)
-
-
-def _read_folder(root: Path, need_labels: bool) -> dict[str, str]:
-    names = list(_images_under(root))
-    if not names:
-        raise ValueError(f"{root} holds no images")
-    labels = {name: nfc(name.partition("/")[0]) if "/" in name else "" for name in names}
-    if not need_labels:
-        return labels
-    # A few stray pictures beside the real subfolders must not make identities of train/ and test/.
-    deep = [name for name in names if name.count("/") > 1]
-    loose = [name for name in names if "/" not in name]
-    if len(names) - len(deep) - len(loose) <= len(deep) / 10:
-        raise ValueError(
-            f"{root} must hold one subfolder an identity, such as {root / 'ada' / '1.jpg'}, but "
-            f"its images lie like {root / (deep or names)[0]}. Give the folder that does, or a "
-            "CSV file"
-        )
-    if loose:
-        log.warning(f"Left out {len(loose)} images in no identity's folder, such as {loose[0]}.")
-    return {name: label for name, label in labels.items() if label}
 
 
 def _from_files(labels: dict[str, str], root: Path) -> LabelledImages:
@@ -103,20 +62,21 @@ def _read_csv(path: Path, need_labels: bool, check_labels: bool) -> LabelledImag
 
 
 def _read_npz(path: Path, split: str, need_labels: bool) -> LabelledImages:
-    keys = [(f"{split}_images", f"{split}_labels"), (f"x_{split}", f"y_{split}")]
-    keys += [("images", "labels"), ("x", "y")]
+    label_keys = {f"{split}_images": f"{split}_labels", f"x_{split}": f"y_{split}"}
+    label_keys |= {"images": "labels", "x": "y"}
+    images = labels = None
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             names = {name.lower(): name for name in archive.files}
-            pair = next((pair for pair in keys if pair[0] in names), ())
-            arrays = [archive[names[key]] for key in pair if key in names]
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            if key := next((key for key in label_keys if key in names), None):
+                images = archive[names[key]]
+                labels = archive[names[label_keys[key]]] if label_keys[key] in names else None
+    except DAMAGED_NPZ as error:
         raise ValueError(f"{path} is not an .npz of plain arrays: {error}") from error
-    if len(arrays) < 1 + need_labels:
-        needed = ", or ".join(" and ".join(pair) for pair in keys)
+    if images is None or (need_labels and labels is None):
+        needed = ", or ".join(" and ".join(pair) for pair in label_keys.items())
         raise ValueError(f"{path} holds {', '.join(names) or 'nothing'}, but needs {needed}")
-    labels = arrays[1] if len(arrays) == 2 else np.full(arrays[0].shape[:1], "")
-    return _from_arrays(arrays[0], labels, path)
+    return _from_arrays(images, np.full(images.shape[:1], "") if labels is None else labels, path)
 
 
 def _from_arrays(images: np.ndarray, labels: np.ndarray, source: object) -> LabelledImages:

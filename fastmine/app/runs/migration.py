@@ -24,6 +24,7 @@ class Format2Preprocessing(Preprocessing):
     """The usual ranges, but an image is refused if the old reading gave it another scale."""
 
     array_as_a_whole = True
+    depths_in_low_bits = range(9, 16)
     dimmest_16_bit = 2**14
 
     def white(self, pixels: np.ndarray) -> float:
