@@ -41,9 +41,9 @@ def omniglot(path, out):
     train(path, out, {}, resume=True)
     test = read_data(path, "test")
     rows = load_run(out).embed(test)
-    show("Model, by default", rows, test.labels, threshold_for_run(out, len(rows)))
+    show("Model, by default", rows, test.labels, threshold_for_run(out, rows))
     for far in (0.001, 0.003, 0.01):
-        show(f"Model, --far {far}", rows, test.labels, choose_threshold(out, far, None)[0])
+        show(f"Model, --far {far}", rows, test.labels, choose_threshold(out, far, None).distance)
     pixels = normalize(torch.from_numpy(test.images).flatten(1).float())
     for threshold in (0.6, 0.8, 1.0):
         show("Raw pixels", pixels, test.labels, threshold)

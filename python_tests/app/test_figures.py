@@ -44,14 +44,22 @@ def test_verify_is_strict_unless_told_otherwise(cli, trained, faces, far, accept
 
 
 def test_verify_refuses_a_rate_that_validation_cannot_show(trained, tmp_path):
-    with pytest.raises(ValueError, match="4,500 impostor pairs cannot show"):
-        choose_threshold(trained / "run", 1e-4, None)
+    with pytest.raises(ValueError, match=r"4,500 impostor pairs cannot show .* --far 0.00023 or"):
+        choose_threshold(trained / "run", 0.00022, None)
+    assert "accepts 1 of" in choose_threshold(trained / "run", 0.00023, None).rates
     run = shutil.copytree(trained / "run", tmp_path / "run")
     figures = json.loads((run / "metrics.json").read_text())
     (run / "metrics.json").write_text(json.dumps(figures | {"held_out": "nothing"}))
     with pytest.raises(ValueError, match="held no images out"):
         choose_threshold(run, None, None)
-    assert choose_threshold(run, None, 0.5)[0] == 0.5
+    assert choose_threshold(run, None, 0.5).distance == 0.5
+
+
+def test_the_histogram_marks_the_threshold_of_verify(cli, trained, tmp_path, monkeypatch):
+    run, marks = shutil.copytree(trained / "run", tmp_path / "run"), []
+    monkeypatch.setattr("matplotlib.axes.Axes.axvline", lambda _, x, **style: marks.append(x))
+    cli("train", trained / "d.npz", "--out", run, "--resume")
+    assert marks == [choose_threshold(run, None, None).distance]
 
 
 def test_the_printed_threshold_gives_the_stated_rate(cli, trained, tmp_path):

@@ -4,11 +4,14 @@ import csv
 import json
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image, ImageOps
 from sklearn.cluster import AgglomerativeClustering
 from sklearn.metrics import adjusted_rand_score
 from torch.nn.functional import normalize
@@ -55,7 +58,7 @@ def blobs(sizes, noise):
 def test_search_names_the_nearest_identities_or_nobody(cli, trained, faces, tmp_path):
     stranger, probe = (faces / "p7").rename(tmp_path / "p7"), tmp_path / "probe.png"
     (faces / "p2/p2_0001.png").rename(probe)
-    found = as_json(cli("search", trained, faces, probe, stranger, "--json"))
+    found = as_json(cli("search", trained, faces, probe, stranger, "--far", 0.001, "--json"))
     assert [x["identity"] for x in found] == ["p2"] + [None] * 6
     assert found[1]["probe"] == str(stranger / "p7_0001.png")
     model, gallery = load_run(trained), read_data(faces)
@@ -64,10 +67,14 @@ def test_search_names_the_nearest_identities_or_nobody(cli, trained, faces, tmp_
     nearest = [(pytest.approx(x["distance"], abs=1e-5), x["identity"]) for x in found[0]["nearest"]]
     assert nearest == best[:3]
     assert "probe.png: unknown" in cli("search", trained, faces, probe, "--threshold", 0)
-    assert "probe.png: p2_000" in cli("search", trained, faces / "p2", probe, "--top", 99)
+    assert "probe.png: p2_000" in cli(
+        "search", trained, faces / "p2", probe, "--top", 99, "--far", 0.001
+    )
     for options in ([], ["--bytes"]):
         cli("embed", trained, faces, "--out", tmp_path / "g.npz", "--overwrite", *options)
-        assert "probe.png: p2\n" in cli("search", trained, tmp_path / "g.npz", probe)
+        assert "probe.png: p2\n" in cli(
+            "search", trained, tmp_path / "g.npz", probe, "--far", 0.001
+        )
 
 
 def test_search_refuses_a_gallery_whose_labels_are_not_people(cli, trained, faces, tmp_path):
@@ -98,8 +105,35 @@ def test_clusters_are_a_csv_file_that_train_reads(cli, trained, faces, tmp_path)
     assert all(map(os.path.exists, found.images))
     assert adjusted_rand_score([x.split("/")[1] for x in found.names], found.labels) == 1
     assert "--overwrite" in cli("cluster", trained, photos, "--out", out, status=1)
-    default = f"distance of {threshold_for_run(trained, 48):.6g}."
+    default = f"distance of {threshold_for_run(trained, load_run(trained).embed(data)):.6g}."
     assert default in cli("cluster", trained, photos, "--out", out, "--overwrite")
+
+
+def test_clusters_of_an_embedded_file_lead_to_the_photos(cli, trained, faces, tmp_path):
+    odd = ["back\\slash.png", os.fsdecode(b"caf\xe9.png")] if sys.platform == "linux" else []
+    for name, path in zip(odd, sorted(faces.glob("p0/*")), strict=False):
+        path.rename(faces / "p0" / name)
+    embedded, out = tmp_path / "a" / "e.npz", tmp_path / "b" / "c" / "people.csv"
+    cli("embed", trained, faces, "--out", embedded)
+    cli("cluster", trained, embedded, "--out", out)
+    assert {Path(file).resolve() for file in read_data(out).images} == set(faces.glob("*/*"))
+
+    moved = embedded.rename(tmp_path / "b" / "c" / "e.npz")
+    assert "move" in cli("cluster", trained, moved, "--out", out, "--overwrite")
+    assert all(map(os.path.exists, read_data(out.rename(faces / "people.csv")).images))
+
+
+def test_a_threshold_of_zero_joins_copies(cli, trained, faces, tmp_path):
+    shutil.copytree(faces, tmp_path / "twice/a")
+    shutil.copytree(faces, tmp_path / "twice/b")
+    options = "--out", tmp_path / "c.csv", "--threshold", 0
+    assert "96 images in 48 clusters" in cli("cluster", trained, tmp_path / "twice", *options)
+
+
+def test_copies_are_joined_across_parts(monkeypatch):
+    monkeypatch.setattr(clustering, "LARGEST_PART", 32)
+    rows, labels = blobs([100, 7, *[3] * 30], noise=0)
+    assert adjusted_rand_score(labels, clustering.cluster(rows, 0)) == 1
 
 
 def test_a_small_set_gets_exact_average_linkage():
@@ -130,6 +164,16 @@ def test_wrong_labels_are_listed_and_small_identities_are_not():
 def test_a_run_lists_its_suspect_labels(trained):
     first = read_rows(trained / "suspect_labels.csv")[0]
     assert list(first.values())[:3] == ["'=1+1/wrong.png", "'=1+1", "p1"]
+    assert "remark" not in first
+
+
+def test_a_model_that_doubts_most_labels_says_that_it_cannot_judge(cli, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (60, 8, 8), np.uint8)
+    np.savez(tmp_path / "d.npz", x=noise, y=np.arange(60) // 3)
+    run = tmp_path / "run"
+    assert "cannot judge" in cli("train", tmp_path / "d.npz", "--out", run, "--steps", 1)
+    assert "cannot judge" in read_rows(run / "suspect_labels.csv")[0]["remark"]
+    assert "cannot judge" in (run / "report.html").read_text("utf-8")
 
 
 def test_names_stay_text():
@@ -157,6 +201,12 @@ def test_export_is_checked_before_it_is_written(cli, trained, faces, tmp_path, m
     pixels = data.pixels(np.arange(len(data)), model.preprocess).numpy()
     (found,) = onnxruntime.InferenceSession(out).run(["embeddings"], {"pixels": pixels})
     np.testing.assert_allclose(found, model.embed(data), atol=1e-5)
+    steps = onnxruntime.InferenceSession(out).get_modelmeta().custom_metadata_map["input"]
+    assert "grey of level 128, as PIL.ImageOps.pad" in steps and "BILINEAR" in steps
+    tall = Image.open(data.images[0]).convert("RGB").resize((110, 140))
+    padded = ImageOps.pad(tall.convert("L"), (16, 16), Image.Resampling.BILINEAR, color=128)
+    (found,) = onnxruntime.InferenceSession(out).run(None, {"pixels": np.array(padded)[None, None]})
+    np.testing.assert_allclose(found, model.embed([tall]), atol=1e-5)
     assert b"site-packages" not in out.read_bytes()
     run = onnxruntime.InferenceSession.run
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *x: [run(*x)[0] * 1.001])

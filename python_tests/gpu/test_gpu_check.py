@@ -47,6 +47,7 @@ def test_a_hanging_step_is_ended_with_its_children(tmp_path, monkeypatch):
     assert time.monotonic() - start < 30
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_a_run_out_of_time_loses_only_its_last_steps(tmp_path):
     quick, slow = ["true"], ["sleep", "60"]
     stages = [

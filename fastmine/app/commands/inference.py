@@ -1,9 +1,8 @@
 """The commands that use a trained model. Each loads its libraries only when it runs."""
 
-import io
 import json
 import logging
-import os
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -24,49 +23,12 @@ from fastmine.app.commands.options import (
     load,
     open_run,
 )
-from fastmine.app.spreadsheet import as_text, write_csv
 from fastmine.extras import require
 
-app, log = Typer(), logging.getLogger(__name__)
+app = Typer()
+log = logging.getLogger(__name__)
 
-
-def _choose(run: Path, far: float | None, threshold: float | None) -> tuple[float, str]:
-    choose = require("fastmine.app.evaluation.threshold", "train").choose_threshold
-    return choose(run, far, threshold)
-
-
-def _announced(distance: float, rates: str) -> float:
-    log.info(f"The threshold is a squared distance of {distance:.6g}. {rates}")
-    return distance
-
-
-@app.command()
-def embed(
-    run: Run,
-    data: Data,
-    out: Annotated[Path, Option(help="The .npz to write: embeddings, labels, names.")],
-    as_bytes: bool = Option(False, "--bytes", help="int8: 128 bytes an image."),
-    overwrite: Overwrite = False,
-    split: Split = "test",
-    skip_broken: SkipBroken = False,
-    device: Device = None,
-    bit_depth: BitDepth = None,
-    float_max: FloatMax = None,
-) -> None:
-    """Embed every image in DATA, which need not be labelled."""
-    import numpy as np
-
-    outputs.check_free(out, ".npz", overwrite, data)
-    model, file = open_run(run, device, bit_depth, float_max), io.BytesIO()
-    images = load("data.sources").read_data(data, split, need_labels=False)
-    images = images.checked(model.preprocess, skip_broken)
-    vectors = (
-        load("runs.embedder").to_bytes(model.embed(images)) if as_bytes else model.embed(images)
-    )
-    names, weights = images.names.astype(str), load("runs.storage").weights_hash(run)
-    np.savez(file, embeddings=vectors.numpy(), labels=images.identities, names=names, model=weights)
-    outputs.write_atomically(out, file.getbuffer(), overwrite=overwrite)
-    print(f"Wrote {len(images):,} embeddings to {out}.")
+FPIR = 0.01
 
 
 @app.command()
@@ -81,11 +43,12 @@ def verify(
 ) -> None:
     """Say whether two images show the same identity, and what error rates to expect."""
     model = open_run(run, "cpu", bit_depth, float_max)
-    threshold, rates = load("evaluation.threshold").choose_threshold(run, far, threshold)
+    chosen = load("evaluation.threshold").choose_threshold(run, far, threshold)
     one, other = model.embed([first, second])
     distance = float((one - other).square().sum())
-    verdict = "same" if distance <= threshold else "different"
-    print(f"{verdict} (squared distance {distance:.6g}, threshold {threshold})\n{rates}")
+    verdict = "same" if distance <= chosen.distance else "different"
+    print(f"{verdict} (squared distance {distance:.6g}, threshold {chosen.distance})")
+    print(chosen.rates)
 
 
 @app.command()
@@ -97,8 +60,11 @@ def search(
     ],
     probes: Annotated[list[Path], Argument(metavar="PROBE...", help="Images, or folders of them.")],
     top: int = Option(3, min=1, help="Identities to list for each probe."),
-    far: Far = None,
-    threshold: Threshold = None,
+    fpir: float | None = Option(
+        None, help="The most strangers to name, as a share.", show_default=str(FPIR)
+    ),
+    far: float | None = Option(None, help="A rate for one pair, in place of --fpir."),
+    threshold: float | None = Option(None, min=0, help="A squared distance, in place of --fpir."),
     as_json: bool = Option(False, "--json", help="Print JSON."),
     split: Split = "test",
     skip_broken: SkipBroken = False,
@@ -108,31 +74,39 @@ def search(
 ) -> None:
     """List each probe's nearest identities in the gallery, or call it unknown.
 
+    Where nothing can show how many strangers this gallery would name, every probe is unknown.
+
     An identity is as near as its nearest image. An image with no label stands for itself.
     """
+    for_pairs = far is not None or threshold is not None
+    if fpir is not None and for_pairs:
+        raise ValueError("--fpir chooses a threshold, so it cannot go with --far or --threshold")
+    if fpir is not None and not 0 < fpir < 1:
+        raise ValueError(f"--fpir is {fpir} but must be above 0 and below 1")
     model = open_run(run, device, bit_depth, float_max)
-    distance = _announced(*_choose(run, far, threshold))
-    from fastmine.app.inference.collection import read_collection, read_gallery
-    from fastmine.app.inference.search import in_words, search
-
+    distance = _announced_threshold(run, far, threshold) if for_pairs else None
+    reader = load("inference.collection").Reader(run, model, split, skip_broken)
     # The probes come first, so that a mistyped name is reported before a long wait.
-    asked = [read_collection(path, run, model, split, skip_broken) for path in probes]
-    known = read_gallery(gallery, run, model, split, skip_broken)
-    log.info(
-        f"Those rates are for one pair. A stranger meets {len(known.names):,} images here, "
-        "and so is accepted more often.\n"
-    )
-    results = []
-    for part in asked:
-        for result in search(known, part, top, distance):
-            results.append(result | {"probe": str(Path(part.folder or "", result["probe"]))})
-    words = "\n".join(in_words(result, distance) for result in results)
-    # A name that is not valid Unicode is shown with escapes.
-    print(
-        json.dumps(results, indent=2)
-        if as_json
-        else words.encode(errors="backslashreplace").decode()
-    )
+    asked = [reader.read(path) for path in probes]
+    known = reader.read_gallery(gallery)
+    if distance is None:
+        chosen = load("inference.search_threshold").for_rate(run, known, fpir or FPIR)
+    else:
+        chosen = load("inference.search_threshold").at_distance(run, known, distance)
+
+    searching = load("inference.search")
+    answers = []
+    for path, part in zip(probes, asked, strict=True):
+        folder = "" if path.suffix.lower() == ".npz" else part.folder or ""
+        found = searching.nearest_identities(known, part.embeddings, top)
+        for name, nearest in zip(part.names, found, strict=True):
+            answers.append(searching.Answer(str(Path(folder, name)), nearest, chosen))
+    if as_json:
+        log.info(chosen.words)
+        print(json.dumps([answer.as_json() for answer in answers], indent=2))
+    else:
+        words = "\n".join([chosen.words, "", *(answer.in_words() for answer in answers)])
+        print(words.encode(errors="backslashreplace").decode())  # a name may not be valid Unicode
 
 
 @app.command()
@@ -141,7 +115,7 @@ def cluster(
     data: Annotated[Path, Argument(metavar="DATA", help="Photos, or a file from `embed`.")],
     out: Annotated[Path, Option(help="The .csv to write: each image's path and label.")],
     far: float | None = Option(
-        None, help="The share of impostors let in.", show_default="by the number of photos"
+        None, help="The share of impostors let in.", show_default="by the photos"
     ),
     threshold: Threshold = None,
     overwrite: Overwrite = False,
@@ -155,37 +129,46 @@ def cluster(
 
     This is average linkage, exact up to 4,096 photos. More are first divided by their neighbours.
 
-    The default threshold assumes that a person has about as many photos as in the run's validation.
-
     Label 1 is the largest cluster. Paths count from the folder of --out.
     """
     outputs.check_free(out, ".csv", overwrite, data)
+    model = open_run(run, device, bit_depth, float_max)
     # A run that can give no threshold is refused before the long wait.
-    model, chosen = open_run(run, device, bit_depth, float_max), _choose(run, far, threshold)
-    import numpy as np
-
-    from fastmine.app.inference.cluster_threshold import threshold_for_run
-    from fastmine.app.inference.collection import read_collection
-
-    images = read_collection(data, run, model, split, skip_broken)
+    load("evaluation.threshold").choose_threshold(run, far, threshold)
+    images = load("inference.collection").Reader(run, model, split, skip_broken).read(data)
     if far is None and threshold is None:
-        chosen = _choose(run, None, threshold_for_run(run, len(images.names)))
-    distance = _announced(*chosen)
-    labels = require("fastmine.app.inference.clustering", "train").cluster(
-        images.embeddings, distance
-    )
-    sizes, names = np.bincount(labels), list(images.names)
-    if images.folder:  # as in any CSV file that `train` reads, paths count from the file's folder
-        folder = os.path.relpath(images.folder.resolve(), out.parent.resolve())
-        names = [os.path.join(folder, name).removeprefix("./") for name in names]
-        names = [name if as_text(name) == name else f"./{name}" for name in names]
-    order = labels.argsort(kind="stable").tolist()
-    rows = ((names[i], int(labels[i]) + 1, int(sizes[labels[i]])) for i in order)
-    write_csv(out, ("path", "label", "images"), rows, overwrite=overwrite)
+        threshold = load("inference.cluster_threshold").threshold_for_run(run, images.embeddings)
+    distance = _announced_threshold(run, far, threshold)
+    labels = load("inference.clustering").cluster(images.embeddings, distance)
+    load("inference.cluster_file").write_clusters(out, images, labels, overwrite)
+    sizes = list(Counter(labels.tolist()).values())
     print(
         f"Wrote {out}: {len(labels):,} images in {len(sizes):,} clusters. The largest has "
-        f"{sizes[0]:,}, and {(sizes == 1).sum():,} have only one."
+        f"{max(sizes):,}, and {sizes.count(1):,} have only one."
     )
+
+
+@app.command()
+def embed(
+    run: Run,
+    data: Data,
+    out: Annotated[Path, Option(help="The .npz to write: embeddings, labels, names.")],
+    as_bytes: bool = Option(False, "--bytes", help="int8: a byte for each number."),
+    overwrite: Overwrite = False,
+    split: Split = "test",
+    skip_broken: SkipBroken = False,
+    device: Device = None,
+    bit_depth: BitDepth = None,
+    float_max: FloatMax = None,
+) -> None:
+    """Embed every image in DATA, which need not be labelled."""
+    outputs.check_free(out, ".npz", overwrite, data)
+    model = open_run(run, device, bit_depth, float_max)
+    collection = load("inference.collection")
+    images = collection.Reader(run, model, split, skip_broken).embed(data)
+    content = collection.embedded_file(images, run, out, as_bytes)
+    outputs.write_atomically(out, content, overwrite=overwrite)
+    print(f"Wrote {len(images.names):,} embeddings to {out}.")
 
 
 @app.command()
@@ -199,16 +182,16 @@ def export(
     The model standardises the pixels itself. Its weights must take less than 2 GB.
     """
     outputs.check_free(out, ".onnx", overwrite)
-    exporter, model = (
-        require("fastmine.app.inference.export", "onnx"),
-        open_run(run, "cpu", None, None),
-    )
+    exporter = require("fastmine.app.inference.export", "onnx")
+    model = open_run(run, "cpu", None, None)
     content, error = exporter.export(model)
     outputs.write_atomically(out, content, overwrite=overwrite)
-    height, width, channels = model.preprocess.shape
-    print(
-        f"Wrote {out}. In onnxruntime its embeddings lie within {error:.1e} of torch's.\n"
-        f"It takes 'pixels', uint8 of shape (N, {channels}, {height}, {width}), in "
-        f"{'grey' if channels == 1 else 'RGB'}, scaled as by --fit {model.recipe.fit}.\n"
-        "It gives 'embeddings', unit vectors of shape (N, 128)."
-    )
+    print(f"Wrote {out}. In onnxruntime its embeddings lie within {error:.1e} of torch's.")
+    print(exporter.describe_input(model))
+    print(f"'embeddings' are unit vectors, of shape (N, {model.embed([]).shape[1]}).")
+
+
+def _announced_threshold(run: Path, far: float | None, threshold: float | None) -> float:
+    chosen = load("evaluation.threshold").choose_threshold(run, far, threshold)
+    log.info(f"The threshold is a squared distance of {chosen.distance:.6g}. {chosen.rates}")
+    return chosen.distance

@@ -24,10 +24,18 @@ log = logging.getLogger(__name__)
 CACHE_BYTES = 512 * 2**20
 # Quicker images spend their time in Python, where threads only wait for each other.
 SECONDS_WORTH_THREADS = 150e-6
+TIMED_IMAGES = 3
+LARGEST_BLOCK = 256  # images that a thread takes at once
+EXAMPLES = 5  # broken images, which show a cause that all share
 
 
 def hash64(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
+def name_hashes(identities: np.ndarray) -> Tensor:
+    names, places = np.unique(identities, return_inverse=True)
+    return torch.tensor([hash64(ascii(str(name)).encode()) for name in names])[places]
 
 
 @dataclass(frozen=True)
@@ -83,21 +91,25 @@ class LabelledImages:
         """Reads every image once, to name all broken ones now. Small data stays in memory."""
         fits = len(self) * math.prod(preprocess.shape) <= CACHE_BYTES
         cache = np.empty((len(self) if fits else 0, *preprocess.shape), np.uint8)
-        hashes, broken = np.zeros(len(self), np.int64), {}
+        hashes = np.zeros(len(self), np.int64)
+        broken: dict[int, str] = {}
 
         def check(row: int) -> None:
             try:
-                cache[row : row + 1] = pixels = self.read(row, preprocess)
-                hashes[row] = hash64(pixels.tobytes())
+                pixels = self.read(row, preprocess)
             except ValueError as error:
                 broken[row] = str(error)
+                return
+            hashes[row] = hash64(pixels.tobytes())
+            if fits:
+                cache[row] = pixels
 
         for_each(check, len(self), "Checking images")
         whole = replace(self, images=cache if fits else self.images, hashes=hashes)
         if not broken:
             return whole
         shared = len(broken) == len(self) or (self.images.ndim > 1 and preprocess.array_as_a_whole)
-        shown = sorted(broken)[: 5 if shared else None]  # a few show a cause that they share
+        shown = sorted(broken)[: EXAMPLES if shared else None]
         problems = indented([broken[row] for row in shown])
         summary = f"{len(broken)} of {len(self)} images cannot be read:{problems}"
         if shared:
@@ -121,8 +133,7 @@ class LabelledImages:
 
     def row_hashes(self) -> dict[str, Tensor]:
         """Of checked images. By these a run knows its training data again, without holding it."""
-        names = [hash64(ascii(str(name)).encode()) for name in np.unique(self.identities)]
-        return {"images": torch.tensor(self.hashes), "identities": torch.tensor(names)[self.labels]}
+        return {"images": torch.tensor(self.hashes), "identities": name_hashes(self.identities)}
 
     def at_most(self, count: int) -> "LabelledImages":
         """A fixed sample that keeps several images of each identity in it."""
@@ -133,13 +144,19 @@ class LabelledImages:
 
 
 def for_each(work: Callable[[int], object], count: int, title: str = "") -> None:
-    """Does `work` for each image, on torch's number of threads if the first three are slow."""
-    first, rest = range(count)[:3], range(count)[3:]
+    """Does `work` for each image, on torch's number of threads if the first few are slow."""
+    first, rest = range(count)[:TIMED_IMAGES], range(count)[TIMED_IMAGES:]
     quickest = min((timeit.timeit(partial(work, row), number=1) for row in first), default=0)
     threads = torch.get_num_threads() if quickest > SECONDS_WORTH_THREADS else 1
-    size = min(len(rest) // (4 * threads) + 1, 256)
+    size = min(len(rest) // (4 * threads) + 1, LARGEST_BLOCK)
     blocks = [rest[start : start + size] for start in range(0, len(rest), size)]
     bar = tqdm(None, title, len(rest), leave=False, delay=1, disable=None if title else True)
+
+    def work_through(block: range) -> int:
+        for row in block:
+            work(row)
+        return len(block)
+
     with bar, ThreadPoolExecutor(threads) as pool:
-        for done in pool.map(lambda block: len([work(row) for row in block]), blocks):
+        for done in pool.map(work_through, blocks):
             bar.update(done)

@@ -167,10 +167,8 @@ def _from_pillow(image: Image.Image) -> np.ndarray:
     if image.mode[0] in "IF":
         pixels = np.asarray(image)
         return pixels.astype(pixels.dtype.newbyteorder("="))
-    if image.has_transparency_data:
-        mode = "RGBA"
-    else:
-        mode = "L" if image.mode in ("1", "L") else "RGB"
+    opaque_mode = "L" if image.mode in ("1", "L") else "RGB"
+    mode = "RGBA" if image.has_transparency_data else opaque_mode
     return np.asarray(image if image.mode == mode else image.convert(mode))
 
 

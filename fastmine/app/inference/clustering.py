@@ -1,7 +1,7 @@
 """Groups unit vectors by average linkage, in memory that grows only with their number.
 
 Two clusters merge while the mean squared distance between their rows is at most the threshold.
-For unit vectors that mean is 2 − 2·a·b, where a and b are the clusters' means. SciPy's linkage
+That is the squared distance between the clusters' means, plus both variances. SciPy's linkage
 needs a whole matrix, so it runs on each connected part of the graph of near neighbours. Later
 rounds work on the clusters' means, and join what the graph or a cut had kept apart.
 """
@@ -25,35 +25,45 @@ ROUNDS = 4
 
 def cluster(embeddings: Tensor, threshold: float) -> np.ndarray:
     """Each row's cluster. They are numbered from 0, the largest first."""
-    labels, means = np.arange(len(embeddings)), embeddings
+    labels = np.arange(len(embeddings))
+    means, variances = embeddings, embeddings.new_zeros(len(embeddings))
     for _ in range(ROUNDS):
         merged = np.arange(len(means))
-        for part in _parts(means, threshold):
-            distances = (means[part] @ means[part].T).mul_(-2).add_(2).clamp_(min=0).numpy()
-            tree = linkage(squareform(distances, checks=False), "average")
-            found = fcluster(tree, threshold, "distance")
-            merged[part] = part[np.unique(found, return_index=True)[1]][found - 1]
+        for part in _parts(means, variances, threshold):
+            distances = fastmine.pairwise_distances(means[part])
+            distances.add_(variances[part]).add_(variances[part, None])
+            tree = linkage(squareform(distances.numpy(), checks=False), "average")
+            found = fcluster(tree, threshold, "distance") - 1
+            _, firsts = np.unique(found, return_index=True)
+            merged[part] = part[firsts[found]]
         _, labels, sizes = np.unique(merged[labels], return_inverse=True, return_counts=True)
         if len(sizes) == len(means):
             break
-        sums = embeddings.new_zeros(len(sizes), embeddings.shape[1])
-        sums.index_add_(0, torch.from_numpy(labels), embeddings)
-        means = sums / torch.from_numpy(sizes)[:, None]
+        means, variances = _means_and_variances(embeddings, labels)
     return np.argsort(-sizes, kind="stable").argsort()[labels]
 
 
-def _parts(means: Tensor, threshold: float) -> Iterator[np.ndarray]:
+def _means_and_variances(embeddings: Tensor, labels: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Measured from each cluster's first row, so that copies of one row have exactly no spread."""
+    _, firsts, counts = np.unique(labels, return_index=True, return_counts=True)
+    origins, owners, sizes = embeddings[firsts], torch.from_numpy(labels), torch.from_numpy(counts)
+    offsets = origins[owners].neg_().add_(embeddings)
+    shifts = torch.zeros_like(origins).index_add_(0, owners, offsets) / sizes[:, None]
+    squares = origins.new_zeros(len(origins)).index_add_(0, owners, offsets.square_().sum(1))
+    return origins + shifts, (squares / sizes - shifts.square().sum(1)).clamp_(min=0)
+
+
+def _parts(means: Tensor, variances: Tensor, threshold: float) -> Iterator[np.ndarray]:
     """Sets of two rows or more, within which clusters may merge."""
     if (count := len(means)) <= LARGEST_PART:
-        yield from [np.arange(count)] if count > 1 else []
+        if count > 1:
+            yield np.arange(count)
         return
     distances, neighbours = fastmine.nearest_neighbors(means, k=NEIGHBOURS)
-    # The mean distance between two clusters is that between their means, plus their variances.
-    variances = 1 - means.square().sum(1)
     near = distances + variances[:, None] + variances[neighbours] <= threshold
-    ends = near.nonzero()[:, 0].int().numpy(), neighbours[near].int().numpy()
-    graph = coo_array((np.ones(len(ends[0]), bool), ends), shape=(count, count))
-    components = connected_components(graph, directed=False)[1]
+    starts, ends = near.nonzero()[:, 0].int().numpy(), neighbours[near].int().numpy()
+    graph = coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(count, count))
+    _, components = connected_components(graph, directed=False)
     order = np.argsort(components, kind="stable")
     for part in np.split(order, np.bincount(components).cumsum()[:-1]):
         if len(part) > 1:

@@ -10,10 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastmine.app.data.preprocessing import PADDING
 from fastmine.app.runs.embedder import Embedder
 
 TOLERANCE = 1e-4  # of the distance between the two unit vectors
 LARGEST_FILE = 2**31  # bytes, in protobuf
+FITS = {
+    "pad": (
+        "Scale it to fit inside, keeping its shape, and centre it on grey of level "
+        f"{PADDING}, as PIL.ImageOps.pad does"
+    ),
+    "crop": "Cut the largest centred part of that shape and scale it, as PIL.ImageOps.fit does",
+    "stretch": "Scale it to that size whatever its shape, as PIL.Image.Image.resize does",
+}
 
 
 def export(model: Embedder) -> tuple[bytes, float]:
@@ -35,7 +44,7 @@ def export(model: Embedder) -> tuple[bytes, float]:
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # these hold stack traces, with this machine's paths
-    program.model.metadata_props["fit"] = model.recipe.fit
+    program.model.metadata_props.update(fit=model.recipe.fit, input=describe_input(model))
     content = program.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     # The batches differ in size from the one that was traced.
@@ -47,6 +56,25 @@ def export(model: Embedder) -> tuple[bytes, float]:
             f"onnxruntime's embeddings lie {error:.2g} from torch's; nothing is written"
         )
     return content, error
+
+
+def describe_input(model: Embedder) -> str:
+    """All that a program must do to a picture, to get the embedding that `embed` gives."""
+    preprocess = model.preprocess
+    height, width, channels = preprocess.shape
+    colour = "grey (0.299 R + 0.587 G + 0.114 B)" if channels == 1 else "RGB"
+    lines = [
+        f"'pixels' is uint8 of shape (N, {channels}, {height}, {width}), from 0 to 255; the model "
+        "standardises it. For each picture:",
+        f"1. Turn it upright, lay it on white if it is transparent, and convert it to {colour}.",
+        f"2. {FITS[preprocess.fit]}.",
+        "Scale with Pillow's BILINEAR filter, which averages when it shrinks. OpenCV's does not.",
+    ]
+    if preprocess.bit_depth:
+        lines.append(f"In integers wider than a byte, white is {2**preprocess.bit_depth - 1}.")
+    if preprocess.float_max:
+        lines.append(f"In floats, white is {preprocess.float_max:g}.")
+    return "\n".join(lines)
 
 
 def _test_images(height: int, width: int, channels: int) -> Tensor:

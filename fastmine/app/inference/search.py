@@ -1,49 +1,76 @@
 """The identities in a gallery that are nearest to each probe."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import fastmine
 from fastmine.app.inference.collection import Collection
+from fastmine.app.inference.search_threshold import SearchThreshold
 
 NEIGHBOURS_AT_ONCE = 2**21
 
 
-def search(
-    gallery: Collection, probes: Collection, top: int, threshold: float
-) -> Iterator[dict[str, Any]]:
-    """An identity is as near as its nearest image. An image with no label stands for itself."""
-    called = np.where(gallery.identities == "", gallery.names.astype(str), gallery.identities)
-    labels = torch.from_numpy(np.unique(called, return_inverse=True)[1])
-    top, names = min(top, int(labels.max()) + 1), iter(probes.names)
+class Match(NamedTuple):
+    identity: str
+    distance: float
+    image: str
+
+
+class Answer(NamedTuple):
+    probe: str
+    nearest: list[Match]
+    threshold: SearchThreshold
+
+    @property
+    def identity(self) -> str | None:
+        best, limit = self.nearest[0], self.threshold.distance
+        return best.identity if limit is not None and best.distance <= limit else None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "probe": self.probe,
+            "identity": self.identity,
+            "fpir": self.threshold.fpir,
+            "threshold": self.threshold.distance,
+            "nearest": [match._asdict() for match in self.nearest],
+        }
+
+    def in_words(self) -> str:
+        lines = [f"{self.probe}: {self.identity or 'unknown'}"]
+        width, limit = max(len(match.identity) for match in self.nearest), self.threshold.distance
+        for match in self.nearest:
+            line = f"  {match.distance:.4f}  {match.identity:{width}}  {match.image}"
+            is_past = limit is not None and match.distance > limit
+            lines.append(f"{line}  (past the threshold)" if is_past else line)
+        return "\n".join(lines)
+
+
+def nearest_identities(gallery: Collection, probes: Tensor, top: int) -> Iterator[list[Match]]:
+    """For each probe, the nearest first. An identity is as near as its nearest image."""
+    people = gallery.people()
+    _, numbers, sizes = np.unique(people, return_inverse=True, return_counts=True)
+    labels, top = torch.from_numpy(numbers), min(top, len(sizes))
     # Even if the largest identities come first, this many images hold `top` identities.
-    k = int(labels.bincount().topk(top - 1).values.sum()) + 1
-    for block in probes.embeddings.split(max(NEIGHBOURS_AT_ONCE // k, 1)):
+    k = int(np.sort(sizes)[::-1][: top - 1].sum()) + 1
+    for block in probes.split(max(NEIGHBOURS_AT_ONCE // k, 1)):
         distances, rows = fastmine.nearest_neighbors(block, gallery.embeddings, k=k)
-        places, owners = [], labels[rows]
-        for _ in range(top):
-            nearest, at = distances.min(1, keepdim=True)
-            columns = nearest[:, 0].tolist(), rows.gather(1, at)[:, 0].tolist()
-            places.append(zip(*columns, strict=True))
-            distances.masked_fill_(owners == owners.gather(1, at), torch.inf)
-        for found in zip(*places, strict=True):
-            matches = [
-                {"identity": str(called[row]), "distance": d, "image": str(gallery.names[row])}
-                for d, row in found
+        places = _first_of_each(labels[rows], top)
+        distances, rows = distances.gather(1, places), rows.gather(1, places)
+        for its_distances, its_rows in zip(distances.tolist(), rows.tolist(), strict=True):
+            yield [
+                Match(str(people[row]), distance, str(gallery.names[row]))
+                for distance, row in zip(its_distances, its_rows, strict=True)
             ]
-            known = matches[0]["identity"] if found[0][0] <= threshold else None
-            yield {"probe": next(names), "identity": known, "nearest": matches}
 
 
-def in_words(result: dict[str, Any], threshold: float) -> str:
-    lines = [f"{result['probe']}: {result['identity'] or 'unknown'}"]
-    width = max(len(match["identity"]) for match in result["nearest"])
-    for match in result["nearest"]:
-        far = "  (past the threshold)" if match["distance"] > threshold else ""
-        lines.append(
-            f"  {match['distance']:.4f}  {match['identity']:{width}}  {match['image']}{far}"
-        )
-    return "\n".join(lines)
+def _first_of_each(labels: Tensor, count: int) -> Tensor:
+    """In each row, the places where its first `count` different labels first stand."""
+    places, left = [], torch.ones_like(labels, dtype=torch.uint8)
+    for _ in range(count):
+        places.append(place := left.argmax(1, keepdim=True))
+        left.masked_fill_(labels == labels.gather(1, place), 0)
+    return torch.cat(places, 1)

@@ -1,19 +1,35 @@
 """Finds the images that disagree most with their labels."""
 
-import torch
+from typing import NamedTuple
+
 from torch import Tensor
 
 import fastmine
 from fastmine.metrics.pairs import paired_distances
 
 
-def hardest_triplets(embeddings: Tensor, labels: Tensor, count: int) -> list[dict]:
+class Triplet(NamedTuple):
+    """Three rows, and the squared distances from the anchor."""
+
+    anchor: int
+    positive: int
+    negative: int
+    to_positive: float
+    to_negative: float
+
+
+def hardest_triplets(embeddings: Tensor, labels: Tensor, count: int) -> list[Triplet]:
     """The worst batch-hard triplets. None share an image, or one bad label would fill them all."""
-    a, p, n = fastmine.mine_triplets(embeddings, labels, mining="hard")
-    positive, negative = paired_distances(embeddings, a, p), paired_distances(embeddings, a, n)
-    rows, distances = torch.stack([a, p, n], 1).tolist(), torch.stack([positive, negative], 1)
-    chosen: list[dict] = []
-    for i in (negative - positive).argsort(stable=True).tolist():
-        if len(chosen) < count and all(set(rows[i]).isdisjoint(x["rows"]) for x in chosen):
-            chosen.append({"rows": rows[i], "distances": distances[i].tolist()})
+    anchors, positives, negatives = fastmine.mine_triplets(embeddings, labels, mining="hard")
+    to_positive = paired_distances(embeddings, anchors, positives)
+    to_negative = paired_distances(embeddings, anchors, negatives)
+    chosen: list[Triplet] = []
+    used: set[int] = set()
+    for i in (to_negative - to_positive).argsort(stable=True).tolist():
+        rows = int(anchors[i]), int(positives[i]), int(negatives[i])
+        if used.isdisjoint(rows):
+            used.update(rows)
+            chosen.append(Triplet(*rows, float(to_positive[i]), float(to_negative[i])))
+        if len(chosen) == count:
+            break
     return chosen

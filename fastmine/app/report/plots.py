@@ -18,8 +18,19 @@ from fastmine.metrics.pair_counts import PairCounts, as_distance
 
 SAME, DIFFERENT = "#1f77b4", "#d9730d"
 # Under its panel, a legend can cover no curve.
-BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 3}
-BELOW |= {"frameon": False, "columnspacing": 1, "handlelength": 1.2, "handletextpad": 0.4}
+BELOW: dict[str, Any] = {
+    "loc": "upper center",
+    "bbox_to_anchor": (0.5, -0.17),
+    "ncols": 3,
+    "frameon": False,
+    "columnspacing": 1,
+    "handlelength": 1.2,
+    "handletextpad": 0.4,
+}
+POINTS_A_GROUP = 50
+LONGEST_NAME = 20
+MOST_BARS = 80
+DOTTED_BELOW = 30  # steps
 
 
 class Group(NamedTuple):
@@ -36,21 +47,24 @@ def mapped_groups(data: LabelledImages) -> list[Group]:
     shown = np.argsort(-counts, kind="stable")[: (counts > 1).sum()]
     groups = []
     for label, colour in zip(shown, colors.TABLEAU_COLORS.values(), strict=False):
-        rows = np.flatnonzero(data.labels == label)[:50]
+        rows = np.flatnonzero(data.labels == label)[:POINTS_A_GROUP]
         groups.append(Group(str(data.identities[rows[0]]), str(colour), rows))
     return groups
 
 
 def overview(history: History, embeddings: Tensor, groups: list[Group]) -> bytes:
-    """The loss, beside a map of some validation identities."""
-    figure, (loss, scatter) = _panels(2, 4.2)
-    _per_step(loss, history, "Training loss", loss="loss")
+    """A map of some validation identities, beside the loss if the run took any steps."""
+    if history.get("train/loss"):
+        figure, (loss, scatter) = _panels(2, 4.2)
+        _per_step(loss, history, "Training loss", loss="loss")
+    else:
+        figure, (scatter,) = _panels(1, 4.2)
     points = _mds(torch.cat([embeddings[group.rows] for group in groups]))
     for group, part in zip(groups, points.split([len(g.rows) for g in groups]), strict=True):
         scatter.scatter(part[:, 0].numpy(), part[:, 1].numpy(), s=12, color=group.colour)
     scatter.set(title=f"Validation embedding, {len(groups)} identities (MDS)", xticks=[], yticks=[])
     if font_has(groups):
-        names = [group.name[:20] for group in groups]
+        names = [group.name[:LONGEST_NAME] for group in groups]
         legend = scatter.legend(names, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
         for text in legend.get_texts():
             text.set_parse_math(False)
@@ -90,8 +104,8 @@ def curves(history: History) -> bytes:
     return _png(figure)
 
 
-def verification(counts: PairCounts, figures: dict[str, Any]) -> bytes:
-    """The ROC and the distance histograms, over all pairs."""
+def verification(counts: PairCounts, figures: dict[str, Any], threshold: float | None) -> bytes:
+    """The ROC and the distance histograms, over all pairs. `threshold` is that of `verify`."""
     figure, (roc, histogram) = _panels(2, 3.9)
     used = np.flatnonzero(counts.same + counts.different)
     same, different = (part[used] / part.sum() for part in (counts.same, counts.different))
@@ -108,13 +122,14 @@ def verification(counts: PairCounts, figures: dict[str, Any]) -> bytes:
 
     # Bars a power of two wide hold whole bins of `counts`, so they show no false ripple.
     distances = as_distance(counts.start(used))
-    width = 2.0 ** math.ceil(math.log2(max(distances[-1], 1e-12) / 80))
+    width = 2.0 ** math.ceil(math.log2(max(distances[-1], 1e-12) / MOST_BARS))
     edges = np.arange(distances[-1] // width + 2) * width
     for shares, colour, label in ((same, SAME, "same"), (different, DIFFERENT, "different")):
         bars = np.histogram(distances, edges, weights=shares)[0]
         histogram.stairs(bars, edges, fill=True, color=colour, alpha=0.65, label=label)
-    label = f"best accuracy, at {figures['threshold']:.3g}"
-    histogram.axvline(figures["threshold"], color="black", linestyle="--", label=label)
+    if threshold is not None:
+        label = f"verify's threshold, {threshold:.3g}"
+        histogram.axvline(threshold, color="black", linestyle="--", label=label)
     histogram.set(title="Pairs by distance", xlabel="squared distance", ylabel="share of pairs")
     histogram.legend(**BELOW)
     return _png(figure)
@@ -122,14 +137,14 @@ def verification(counts: PairCounts, figures: dict[str, Any]) -> bytes:
 
 def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(11, height), dpi=110, layout="constrained")
-    panels = list(figure.subplots(1, count))
+    panels = list(figure.subplots(1, count, squeeze=False).flat)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels
 
 
 def _per_step(axes: Axes, history: History, title: str, **labels: str) -> None:
-    style = ".-" if len(history["train/loss"]) < 30 else "-"
+    style = ".-" if len(history["train/loss"]) < DOTTED_BELOW else "-"
     for name, label in labels.items():
         values = history[f"train/{name}"]
         axes.plot(range(1, len(values) + 1), values, style, lw=1, label=label)
