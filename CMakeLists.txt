@@ -1,4 +1,10 @@
 cmake_minimum_required(VERSION 3.24)
+option(FASTMINE_ZIG "The compiler is Zig's; setup.py chooses it where the system has none" OFF)
+if(FASTMINE_ZIG)
+  set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)  # Zig refuses --dependency-file
+  add_compile_options(-g0)  # unlike others, it adds debug information unasked
+  add_link_options(-s)
+endif()
 project(fastmine LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -15,7 +21,11 @@ set(FASTMINE_OUTPUT ${PROJECT_SOURCE_DIR}/fastmine/_native CACHE PATH "Where the
 include_directories(csrc)
 include(csrc/cpu/instruction_sets.cmake)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(CMAKE_CROSSCOMPILING)
+  find_package(Python REQUIRED COMPONENTS Development.Module)
+else()
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 # Builds fastmine._native.<instruction set>.<name> for each instruction set. Separate modules keep

@@ -1,7 +1,9 @@
 """Every use of torch's private names. `python_tests/test_torch_private.py` tests each."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -14,6 +16,8 @@ from torch.utils._pytree import register_pytree_node
 
 def extension_path() -> str:
     """The shared library through which torch's C interface can be looked up."""
+    if sys.platform == "win32":  # which does not search the libraries that one depends on
+        return str(Path(torch.__file__).parent / "lib" / "torch_cpu.dll")
     return torch._C.__file__
 
 

@@ -20,6 +20,10 @@ elseif(NOT "$ENV{FASTMINE_CUDA}" MATCHES "^1?$")
   message(FATAL_ERROR "FASTMINE_CUDA is '$ENV{FASTMINE_CUDA}'; it must be 0, 1 or unset")
 endif()
 
+if(FASTMINE_ZIG)
+  fastmine_without_cuda("nvcc cannot work with Zig's compiler, so it needs Linux with GCC or Clang")
+endif()
+
 if(CMAKE_VERSION VERSION_LESS 3.25.2)
   fastmine_without_cuda("C++20 in CUDA needs CMake 3.25.2 or newer")
 endif()

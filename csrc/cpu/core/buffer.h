@@ -4,7 +4,9 @@
 // frees, up to a limit, for its next call.
 #pragma once
 
+#if defined(__linux__)
 #include <sys/mman.h>
+#endif
 
 #include <algorithm>
 #include <cstddef>
