@@ -36,13 +36,8 @@ VARIABLES = {
     # Intel's OpenMP cannot read the processor's layout from Wine.
     "KMP_AFFINITY": "disabled",
 }
-# Libraries written in Rust need this function, which Wine 8 lacks.
-PROCESS_PRNG = """
-unsigned char SystemFunction036(void* bytes, unsigned long count);
-__declspec(dllexport) int ProcessPrng(void* bytes, unsigned long long count) {
-  return SystemFunction036(bytes, count);
-}
-"""
+# Libraries written in Rust need ProcessPrng, which Wine 8 lacks, so an older function stands in.
+RANDOM_LIBRARY = "LIBRARY bcryptprimitives\nEXPORTS ProcessPrng = advapi32.SystemFunction036\n"
 BEST_IS_CHOSEN = """
 import sys
 from fastmine.backends.cpu.instruction_sets import chosen
@@ -68,7 +63,7 @@ def wine(*command: str | Path) -> None:
 
 
 def set_up() -> None:
-    cross.install_debian_packages("wine", "wine", "wine64")
+    cross.install_debian_packages("wine", "wine", "wine64", "binutils")
     WINDOWS.install_python()
     WINDOWS.copy_checkout()
     # micromamba puts pip where Linux would have it, and Wine takes that folder for Lib.
@@ -79,10 +74,9 @@ def set_up() -> None:
         wine(PYTHON, "-m", "ensurepip")
     library = PREFIX / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
     if not library.exists():
-        source = WINDOWS.folder / "process_prng.c"
-        source.write_text(PROCESS_PRNG)
-        cross.install_debian_packages("x86_64-w64-mingw32-gcc", "gcc-mingw-w64-x86-64-win32")
-        cross.run("x86_64-w64-mingw32-gcc", "-shared", source, "-o", library)
+        exports = WINDOWS.folder / "bcryptprimitives.def"
+        exports.write_text(RANDOM_LIBRARY)
+        cross.run("ld", "-m", "i386pep", "--shared", "--entry", "0", exports, "-o", library)
 
 
 def build_wheel() -> Path:
