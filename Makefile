@@ -4,7 +4,7 @@ IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 OLDEST_TRITON := .venv/triton-3.6
 
-.PHONY: setup demo test lint bench bench-docs bench-core bench-compat bench-importance bench-metrics bench-training sanitize mutate floors gpu-compile gpu-check
+.PHONY: setup demo test lint bench bench-docs bench-core bench-compat bench-importance bench-metrics bench-training sanitize mutate floors gpu-compile gpu-check test-windows test-arm check-macos
 
 setup: .venv/installed
 
@@ -59,6 +59,15 @@ mutate: setup
 
 floors: setup
 	$(BIN)/python -m tools.check_floors $(ARGS)
+
+test-windows: setup
+	$(BIN)/python -m tools.other_systems.windows $(ARGS)
+
+test-arm: setup
+	$(BIN)/python -m tools.other_systems.arm $(ARGS)
+
+check-macos: setup
+	$(BIN)/python -m tools.other_systems.macos
 
 $(OLDEST_TRITON): | .venv/installed
 	$(BIN)/python -m pip install --no-deps --target $@ triton==3.6.0
