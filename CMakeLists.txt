@@ -2,8 +2,6 @@ cmake_minimum_required(VERSION 3.24)
 option(FASTMINE_ZIG "The compiler is Zig's; setup.py chooses it where the system has none" OFF)
 if(FASTMINE_ZIG)
   set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)  # Zig refuses --dependency-file
-  add_compile_options(-g0)  # unlike others, it adds debug information unasked
-  add_link_options(-s)
 endif()
 project(fastmine LANGUAGES CXX)
 

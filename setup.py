@@ -79,7 +79,10 @@ def compiler_settings() -> dict[str, str]:
             f'Leave out --no-build-isolation, or first run: pip install "{ZIG}"'
         )
     zig = Path(package.origin).with_name("zig.exe" if sys.platform == "win32" else "zig")
-    return {"CMAKE_CXX_COMPILER": f"{zig.as_posix()};c++;-target;{ZIG_TARGET}", "FASTMINE_ZIG": "ON"}
+    # Zig compiles its C++ library anew for each choice of these options, which takes a minute. As
+    # part of the command, they hold for CMake's trials too.
+    command = [zig.as_posix(), "c++", "-target", ZIG_TARGET, "-O2", "-fPIC", "-s"]
+    return {"CMAKE_CXX_COMPILER": ";".join(command), "FASTMINE_ZIG": "ON"}
 
 
 def check_python_headers() -> None:

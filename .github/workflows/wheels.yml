@@ -43,10 +43,9 @@ jobs:
             environment: FASTMINE_CUDA=0
           - runner: macos-15
             environment: FASTMINE_CUDA=0 MACOSX_DEPLOYMENT_TARGET=14.0
+          - runner: windows-2025
+            environment: FASTMINE_CUDA=0
     steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
       - uses: actions/download-artifact@v5
         with:
           name: sdist
@@ -54,14 +53,17 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
-      - run: pip install "cibuildwheel>=3,<4"
+      - run: pip install "cibuildwheel>=4,<5"
       - run: cibuildwheel --output-dir wheelhouse dist/*.tar.gz
+        shell: bash # PowerShell would not expand the pattern
         env:
+          CIBW_ARCHS: auto64 # torch has no 32-bit wheels
           CIBW_BUILD: cp311-* cp312-* cp313-*
           CIBW_SKIP: "*-musllinux_*" # torch has no wheels there
           CIBW_ENVIRONMENT: ${{ matrix.environment }}
           CIBW_BEFORE_ALL: ${{ matrix.prepare }}
           CIBW_BEFORE_TEST_LINUX: pip install torch --index-url https://download.pytorch.org/whl/cpu
+          # {project} is the unpacked sdist.
           CIBW_TEST_COMMAND: python {project}/examples/plain_loop.py
       - uses: actions/upload-artifact@v4
         with:

@@ -5,6 +5,7 @@ import re
 import sys
 
 from fastmine.app.allocator import reuse_freed_memory
+from fastmine.console import print_in_utf8
 from fastmine.extras import require
 
 MEMORY_ADVICE = (
@@ -17,6 +18,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Runs a command and raises `SystemExit`. With no `arguments`, it is the process's own."""
     if arguments is None:
         reuse_freed_memory()
+        print_in_utf8()
     sys.exit(_run(arguments))
 
 
@@ -35,7 +37,8 @@ def _run(arguments: list[str] | None) -> int:
         app.add_typer(require("fastmine.app.commands.training", "train").app)
         app.add_typer(require("fastmine.app.commands.inference", "train").app)
         app.add_typer(require("fastmine.app.reproduce.cli", "train").app, name="reproduce")
-        app(arguments, prog_name="fastmine")
+        # On Windows, Typer would take photo[1].jpg for a pattern, and open photo1.jpg.
+        app(arguments, prog_name="fastmine", windows_expand_args=False)
     except SystemExit as ended:
         return int(ended.code or 0)
     except (ValueError, OSError, ModuleNotFoundError) as error:

@@ -5,6 +5,8 @@ import os
 import re
 import secrets
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,7 @@ import filelock
 
 CHECKPOINT = "checkpoint.safetensors"  # a folder that holds it is a run
 PARTIAL_NAME = re.compile(r"(?P<stem>\..+\.[0-9a-f]{16})(\.lock)?\.partial")
+SECONDS_TO_WAIT = 10 if sys.platform == "win32" else 0  # for another program to close a file
 
 
 def check_free(out: Path, suffix: str, overwrite: bool, data: Path | None = None) -> None:
@@ -43,9 +46,22 @@ def write_atomically(path: Path, content: bytes | memoryview, *, overwrite: bool
             if not overwrite:
                 # Of several commands that want this name, the system lets only one create it.
                 target.touch(exist_ok=False)
-            partial.replace(target)
+            _replace(partial, target)
     except OSError as error:
         raise OSError(f"Could not write {path}, which is unchanged: {error.strerror}") from error
+
+
+def _replace(partial: Path, target: Path) -> None:
+    """Windows cannot replace an open file, and virus scanners briefly open every new one."""
+    deadline = time.monotonic() + SECONDS_TO_WAIT
+    while True:
+        try:
+            return os.replace(partial, target)
+        except PermissionError as error:
+            if time.monotonic() >= deadline:
+                reason = "it is protected, or open in another program"
+                raise PermissionError(error.errno, reason) from error
+            time.sleep(0.1)
 
 
 @contextmanager

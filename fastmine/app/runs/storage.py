@@ -67,7 +67,8 @@ def load_metadata(run: Path, keys: tuple[str, ...] = ("recipe", "data", "step"))
 def load_tensors(run: Path, group: str) -> dict[str, Tensor]:
     with _opened(run) as file:
         keys = [key for key in list(file.keys()) if key.startswith(f"{group}/")]
-        return {key.partition("/")[2]: file.get_tensor(key) for key in keys}
+        # Copies, because Windows cannot replace a file while a tensor maps it.
+        return {key.partition("/")[2]: file.get_tensor(key).clone() for key in keys}
 
 
 def weights_hash(run: Path) -> str:
@@ -91,7 +92,7 @@ def restore_optimizer(optimizer: torch.optim.Optimizer, states: list[dict[str, T
 
 def is_free(run: Path) -> bool:
     """Whether a new run there would overwrite nothing."""
-    leftovers = {run / LOCK, *run.glob(UNFINISHED_WRITES), run / ".DS_Store"}
+    leftovers = {run / LOCK, *run.glob(UNFINISHED_WRITES), run / ".DS_Store", run / "desktop.ini"}
     return not run.exists() or (run.is_dir() and set(run.iterdir()) <= leftovers)
 
 
