@@ -1,5 +1,6 @@
-"""The commands' output."""
+"""The commands' arguments and output, where Windows differs."""
 
+import glob
 import io
 import sys
 
@@ -9,3 +10,11 @@ def print_in_utf8() -> None:
     for stream in (sys.stdout, sys.stderr):
         if sys.platform == "win32" and isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def expanded_arguments() -> list[str]:
+    """Windows leaves * and ? to the program. Typer would expand [1] too, which names may hold."""
+    if sys.platform != "win32":
+        return sys.argv[1:]
+    matches = (sorted(glob.glob(word.replace("[", "[[]"))) or [word] for word in sys.argv[1:])
+    return [name for names in matches for name in names]

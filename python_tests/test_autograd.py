@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fastmine
 from python_tests.cases import RULES, assert_near
+from python_tests.systems import HAS_COMPILER
 
 
 def pairwise_distances(x, _labels, **options):
@@ -165,7 +166,8 @@ def test_compiles_whole(backend, operation):
 def test_a_compiled_module_keeps_its_stats_as_the_batch_size_changes():
     module, eager = fastmine.TripletLoss(mining="semihard"), fastmine.TripletLoss(mining="semihard")
     torch.compiler.reset()
-    compiled = torch.compile(lambda x, labels: module(x.tanh(), labels), fullgraph=True)
+    options = {"fullgraph": True, "backend": "inductor" if HAS_COMPILER else "aot_eager"}
+    compiled = torch.compile(lambda x, labels: module(x.tanh(), labels), **options)
     for rows in (8, 12, 20):
         x, labels = torch.randn(rows, 4, requires_grad=True), torch.arange(rows) % 3
         assert_near(gradient(compiled(x, labels), x), gradient(eager(x.tanh(), labels), x), 1e-5)

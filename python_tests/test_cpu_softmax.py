@@ -1,6 +1,5 @@
 """The CPU softmax kernel on batches of many tiles, stripes and groups."""
 
-import os
 import signal
 import threading
 import time
@@ -175,7 +174,7 @@ def test_results_are_bit_identical_for_any_number_of_threads():
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_stops_a_long_call():
     x, labels = torch.randn(300_000, 8), torch.arange(300_000) // 4  # minutes of work
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
         fastmine.supcon_loss(x.requires_grad_(), labels)

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import fastmine
 from fastmine.modules import LOSSES
 from python_tests.cases import RULES, value_and_gradients
+from python_tests.systems import windows_lacks
 
 pytestmark = pytest.mark.threaded
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -47,7 +48,7 @@ def test_calls_from_several_threads_agree():
         assert all(map(torch.equal, pool.map(gradient, RULES * 5), map(gradient, RULES * 5)))
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", [pytest.param("fork", marks=windows_lacks("fork")), "spawn"])
 def test_calls_from_data_loader_workers(start):
     x = torch.randn(300, 16)
     expected = fastmine.pairwise_distances(x)  # so that the parent's threads are running
@@ -114,7 +115,7 @@ def test_ctrl_c_stops_a_long_search_near_its_start(mining):
 
     def interrupt(share):
         shares.append(share)
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
         x, labels = torch.randn(200_000, 16), torch.arange(200_000) // 2

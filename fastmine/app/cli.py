@@ -5,7 +5,7 @@ import re
 import sys
 
 from fastmine.app.allocator import reuse_freed_memory
-from fastmine.console import print_in_utf8
+from fastmine.console import expanded_arguments, print_in_utf8
 from fastmine.extras import require
 
 MEMORY_ADVICE = (
@@ -19,10 +19,11 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         reuse_freed_memory()
         print_in_utf8()
+        arguments = expanded_arguments()
     sys.exit(_run(arguments))
 
 
-def _run(arguments: list[str] | None) -> int:
+def _run(arguments: list[str]) -> int:
     """The exit status. Faults in the user's input print their message, not a traceback."""
     log, handler = logging.getLogger("fastmine"), logging.StreamHandler()
     log.setLevel(logging.INFO)
@@ -37,8 +38,7 @@ def _run(arguments: list[str] | None) -> int:
         app.add_typer(require("fastmine.app.commands.training", "train").app)
         app.add_typer(require("fastmine.app.commands.inference", "train").app)
         app.add_typer(require("fastmine.app.reproduce.cli", "train").app, name="reproduce")
-        # On Windows, Typer would take photo[1].jpg for a pattern, and open photo1.jpg.
-        app(arguments, prog_name="fastmine", windows_expand_args=False)
+        app(arguments, prog_name="fastmine")
     except SystemExit as ended:
         return int(ended.code or 0)
     except (ValueError, OSError, ModuleNotFoundError) as error:

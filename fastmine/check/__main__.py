@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from ..backends.protocol import Job
+from ..console import print_in_utf8
 from ..ops.dispatch import refusal
 from . import agreement, peers
 from .machine import describe

@@ -1,6 +1,5 @@
 """The command as a process: what it imports, how it ends, and what it does without memory."""
 
-import resource
 import subprocess
 import sys
 
@@ -50,6 +49,8 @@ sys.exit(7)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 def test_a_model_too_large_for_memory_is_refused_in_words(tmp_path):
+    import resource
+
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 

@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from fastmine.app.training.defaults import make_recipe
 from fastmine.app.training.trainer import Trainer, even_chunk_size
 from fastmine.modules import LOSSES
 from fastmine.train import Embedder, from_bytes, load_run
+from python_tests.systems import windows_lacks
 
 PLAIN = {"batch_norm": False, "augment": False, "optimizer": "adagrad"}
 
@@ -304,7 +304,10 @@ class TestRunFolder:
             cli("train", *options, *resume, status=status)
         assert_same_weights(tmp_path / "run", tmp_path / "whole")
 
+    @windows_lacks("limit on a file's size")
     def test_full_disk_leaves_the_last_checkpoint_whole(self, cli, faces, tmp_path):
+        import resource
+
         run = tmp_path / "run"
         cli("train", faces, "--out", run, "--steps", 2)
         before = (run / storage.CHECKPOINT).read_bytes()

@@ -9,6 +9,7 @@ import time
 import pytest
 
 from bench.gpu import entries, names, table
+from python_tests.systems import windows_lacks
 from tools.gpu_check import plan, runner
 from tools.gpu_check.plan import Plan
 from tools.gpu_compile.cuda import misplaced_float64
@@ -18,6 +19,7 @@ def python(source):
     return [sys.executable, "-c", source]
 
 
+@windows_lacks("process groups")
 @pytest.mark.parametrize(
     "commands,status,summary",
     [
@@ -33,6 +35,7 @@ def test_a_step_reports_how_it_ended(tmp_path, commands, status, summary):
     assert summary in record["summary"]
 
 
+@windows_lacks("process groups")
 def test_a_hanging_step_is_ended_with_its_children(tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "GRACE_SECONDS", 0.1)
     os.mkfifo(tmp_path / "pipe")
@@ -48,6 +51,7 @@ def test_a_hanging_step_is_ended_with_its_children(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("interruptible")
+@windows_lacks("process groups")
 def test_a_run_out_of_time_loses_only_its_last_steps(tmp_path):
     quick, slow = ["true"], ["sleep", "60"]
     stages = [
@@ -60,6 +64,7 @@ def test_a_run_out_of_time_loses_only_its_last_steps(tmp_path):
     assert ends == {"quick": "passed", "slow": "timed out", "cut": "timed out", "last": "not run"}
 
 
+@windows_lacks("process groups")
 def test_failures_are_named_though_a_test_hangs_and_the_run_is_cut_short(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # this test's own
     (tmp_path / "test_kernels.py").write_text(

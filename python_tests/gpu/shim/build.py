@@ -8,11 +8,13 @@ import tempfile
 from pathlib import Path
 
 import pybind11
+import pytest
+
+from python_tests.systems import COMPILER, HAS_COMPILER
 
 SHIM = Path(__file__).parent.resolve()
 ROOT = SHIM.parents[2]
 KERNELS = ROOT / "csrc" / "cuda"
-COMPILER = os.environ.get("CXX", "g++")
 SANITIZERS = {
     "thread": ["-fsanitize=thread"],
     "address": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
@@ -22,6 +24,8 @@ _INCLUDES = [f"-I{SHIM}", f"-I{ROOT / 'csrc'}"]  # the shim's cuda/hardware.h co
 
 
 def _make(inputs, flags, depends=()):
+    if not HAS_COMPILER:
+        pytest.skip("the CUDA shim needs Linux with g++")
     digest = hashlib.sha256(repr((COMPILER, inputs, flags)).encode())
     for path in sorted({*inputs, *depends}):
         digest.update(path.read_bytes())
