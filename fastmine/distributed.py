@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from .arguments.batches import Labels, Listed
 from .arguments.values import FLOAT_TYPES
-from .backends.protocol import Batch, Count, PairRule, SoftmaxRule, Sum
+from .backends.protocol import Batch, Count, LossSums, PairRule, SoftmaxRule, Sum
 from .modules import ClassifierLoss, ContrastiveLoss, FusedLossModule, InfoNCELoss, TripletLoss
 from .ops.loss import fused_loss, inspect_loss
 from .ops.objective import Objective
-from .stats import Stats, Totals
+from .stats import Stats, read_stats
 
 __all__ = ["GlobalBatchLoss", "contrastive_loss", "triplet_loss"]
 
@@ -40,11 +40,11 @@ class GlobalBatchLoss(nn.Module):
         if not isinstance(loss, FusedLossModule):
             raise TypeError(f"loss must be one of fastmine's loss modules, not {loss!r}")
         self.loss, self.group = loss, group
-        self._totals: Totals | None = None
+        self._totals: LossSums | None = None
 
     @property
     def stats(self) -> Stats | None:
-        return self.loss.stats if self._totals is None else self._totals.read()
+        return self.loss.stats if self._totals is None else read_stats(self._totals)
 
     def forward(self, embeddings: Tensor, labels: Any, *, triplets: Listed | None = None) -> Tensor:
         """For InfoNCE, `labels` are this rank's keys. `triplets` index this rank's own rows."""
@@ -71,12 +71,12 @@ class GlobalBatchLoss(nn.Module):
         else:
             local = self.loss(embeddings, labels, **(listed or shares.references(batch, rows)))
             assert self.loss.report is not None
-            parts = [(local, self.loss.report.totals)]
+            parts = [(local, self.loss.report)]
         return self._combine(parts, objective, _spread(rows, batch), embeddings.device)
 
     def _against_all_keys(
         self, batch: Batch, objective: Objective, shares: "_Shares", queries: Tensor
-    ) -> list[tuple[Tensor, Totals]]:
+    ) -> list[tuple[Tensor, LossSums]]:
         """This rank's queries among all keys, and for CLIP's form its keys among all queries."""
         rule, own, keys = objective.rule, batch.labels, batch.references
         assert isinstance(rule, SoftmaxRule) and own is not None
@@ -85,20 +85,20 @@ class GlobalBatchLoss(nn.Module):
         forward = batch._replace(refs=all_keys, labels=own + sum(shares.ref_sizes[: shares.rank]))
         loss = self.loss.compute(forward, one_way)
         assert self.loss.report is not None
-        parts = [(loss, self.loss.report.totals)]
+        parts = [(loss, self.loss.report)]
         if rule.both_ways:
             turned = batch._replace(rows=keys[: len(own)], refs=queries, labels=own + shares.first)
             loss, report = fused_loss(turned, one_way)
             # As in one process, the second direction adds terms, but no pairs, to the statistics.
-            counts, sums = (torch.zeros_like(part) for part in report.totals[:2])
-            counts[: Count.LEFT_OUT] = report.totals.counts[: Count.LEFT_OUT]
-            sums[Sum.COST] = report.totals.sums[Sum.COST]
-            parts.append((loss, Totals(counts, sums, 1)))
+            counts, sums = (torch.zeros_like(part) for part in (report.counts, report.sums))
+            counts[: Count.LEFT_OUT] = report.counts[: Count.LEFT_OUT]
+            sums[Sum.COST] = report.sums[Sum.COST]
+            parts.append((loss, LossSums(counts, sums, None, None, None, None)))
         return parts
 
     def _combine(
         self,
-        parts: list[tuple[Tensor, Totals]],
+        parts: list[tuple[Tensor, LossSums]],
         objective: Objective,
         spread: float,
         device: torch.device,
@@ -107,7 +107,7 @@ class GlobalBatchLoss(nn.Module):
         sums = sum(_sum_over_ranks(own.sums, device, self.group) for _, own in parts)
         assert isinstance(counts, Tensor) and isinstance(sums, Tensor)
         sums[Sum.SPREAD] = spread
-        self._totals = Totals(counts, sums, objective.repeats)
+        self._totals = LossSums(counts, sums, None, None, None, None, repeats=objective.repeats)
         divisor = int(objective.divisor(counts))
         # Each part has been divided by its own count, and is weighted by its share instead.
         first, *others = (
@@ -207,4 +207,4 @@ def _spread(rows: Tensor, like: Batch) -> float:
     """The spread of all the rows, from a loss over an empty list."""
     nothing = rows.new_empty((3, 0), dtype=torch.int64)
     batch = Batch(rows, listed=nothing, metric=like.metric, normalize=like.normalize)
-    return inspect_loss(batch, Objective(PairRule()))[1].totals.read().spread
+    return read_stats(inspect_loss(batch, Objective(PairRule()))[1]).spread

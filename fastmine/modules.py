@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .arguments.batches import Labels, Listed
 from .arguments.options import Options
 from .arguments.values import check_count
-from .backends.protocol import Batch
+from .backends.protocol import Batch, LossSums
 from .losses.arcface import arcface_options
 from .losses.circle import circle_options
 from .losses.contrastive import contrastive_options
@@ -20,9 +20,9 @@ from .losses.multi_similarity import multi_similarity_options
 from .losses.ntxent import ntxent_options
 from .losses.supcon import supcon_options
 from .losses.triplet import triplet_options
-from .ops.loss import Report, fused_loss
+from .ops.loss import fused_loss
 from .ops.objective import Objective
-from .stats import Stats
+from .stats import Stats, read_stats
 
 
 class FusedLossModule(nn.Module):
@@ -46,7 +46,7 @@ class FusedLossModule(nn.Module):
         for name, parameter in parameters.items():
             setattr(self, name, options.get(name, parameter.default))
         self.options()
-        self._last: list[Report] = []  # a list, since setting a module's attribute is slow
+        self._last: list[LossSums] = []  # a list, since setting a module's attribute is slow
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also takes a module that 0.2.0 pickled, whose last batch is forgotten."""
@@ -57,13 +57,13 @@ class FusedLossModule(nn.Module):
         super().__setstate__(state)
 
     @property
-    def report(self) -> Report | None:
+    def report(self) -> LossSums | None:
         return self._last[0] if self._last else None
 
     @property
     def stats(self) -> Stats | None:
         """The last batch's statistics. They stay on the device until this is read."""
-        return None if self.report is None else self.report.totals.read()
+        return None if self.report is None else read_stats(self.report)
 
     @property
     def scores(self) -> Tensor | None:

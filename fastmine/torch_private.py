@@ -40,11 +40,6 @@ def saved_tensors_are_spent(upstream: torch.Tensor) -> bool:
     )
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, whose only work is for `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
 def func_transform_is_running() -> bool:
     return torch._C._are_functorch_transforms_active()
 

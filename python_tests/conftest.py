@@ -19,7 +19,6 @@ if not torch.cuda.is_available():
 import fastmine
 from fastmine.app.allocator import reuse_freed_memory
 from fastmine.backends.cpu import instruction_sets
-from fastmine.ops.dispatch import forget_choices
 from python_tests import pairwise
 from python_tests.gpu.triton_cases import emulate_matrix_products, speed_up_interpreter
 from python_tests.softmax_cases import SOFTMAX_LOSSES
@@ -142,12 +141,6 @@ def kernels(request):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def no_earlier_choices():
-    """Some tests change what a back end accepts."""
-    forget_choices()
 
 
 @pytest.fixture(autouse=True)

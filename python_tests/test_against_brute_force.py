@@ -138,7 +138,7 @@ def test_stats(backend, mining):
     active = (d[a, n] - d[a, p] < 0.2).sum()
     left_out = (~brute_force.relations(labels)[0].any(1)).sum()
     expected = len(a), active, left_out, d[a, p].mean(), d[a, n].mean(), (d.mean() / 2).sqrt()
-    assert module.stats == pytest.approx([float(value) for value in expected], rel=1e-5)
+    assert module.stats[:-1] == pytest.approx([float(value) for value in expected], rel=1e-5)
 
 
 def test_contrastive_stats_count_each_pair_once(backend):

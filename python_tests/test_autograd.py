@@ -171,7 +171,7 @@ def test_a_compiled_module_keeps_its_stats_as_the_batch_size_changes():
     for rows in (8, 12, 20):
         x, labels = torch.randn(rows, 4, requires_grad=True), torch.arange(rows) % 3
         assert_near(gradient(compiled(x, labels), x), gradient(eager(x.tanh(), labels), x), 1e-5)
-        assert module.stats == pytest.approx(eager.stats, rel=1e-5)
+        assert module.stats == pytest.approx(eager.stats, rel=1e-5, nan_ok=True)
         assert_near(module.scores, eager.scores, 1e-5)
 
 

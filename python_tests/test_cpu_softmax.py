@@ -126,7 +126,7 @@ def test_arcface_near_a_class_direction(noise):
     rule = SoftmaxRule(scale=250.0, angular=True, angle=0.5)
     request = Request(grad=True, ref_grad=True, per_anchor=True, slopes=True)
     found, expected = (side.softmax_sums(batch, rule, request) for side in (cpu, reference))
-    for part, wanted in zip(found, expected, strict=True):
+    for part, wanted in zip(found.tensors().values(), expected.tensors().values(), strict=True):
         if wanted is not None:
             assert_near(part, wanted, 1e-4)
 

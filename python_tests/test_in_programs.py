@@ -75,6 +75,15 @@ def test_modules_that_0_2_0_pickled_still_load():
     assert contrastive.stats.mined == 36
 
 
+def test_modules_that_0_3_0_pickled_load_with_their_last_batch():
+    stored = Path(__file__).parent / "stored" / "loss-modules-0.3.0.pt"
+    for then in torch.load(stored, weights_only=False):
+        module = then["module"]
+        assert module.stats[:-1] == then["stats"] and module.scores.equal(then["scores"])
+        torch.testing.assert_close(module(*then["arguments"]), then["loss"])
+        torch.testing.assert_close(module.scores, then["scores"])
+
+
 def test_a_modules_options_can_follow_a_schedule():
     x, labels, module = torch.randn(9, 3), torch.arange(9) % 3, fastmine.TripletLoss()
     module.margin, module.mining = 0.7, "all"

@@ -36,7 +36,7 @@ def came_from_float64(tensors):
 def with_stats(x, labels):
     module = fastmine.TripletLoss(mining="all")
     loss = module(x, labels)
-    return loss, module.scores, x.new_tensor(module.stats)
+    return loss, module.scores, x.new_tensor(module.stats[:-1])
 
 
 def with_margin(x, labels):

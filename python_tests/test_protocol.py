@@ -8,7 +8,7 @@ import torch
 
 from fastmine.backends.protocol import Batch, PairRule, Pick, TripletRule
 from fastmine.ops import search
-from fastmine.ops.evaluate import Wanted, evaluate
+from fastmine.ops.evaluate import evaluate
 from fastmine.ops.objective import Objective
 from python_tests.cases import assert_near, labels_for
 
@@ -66,8 +66,8 @@ def grid_batch(backend, metric, form):
 
 
 def evaluated(batch, name, backend):
-    wanted = Wanted(rows=True, refs=batch.refs is not None, slopes=True)
-    return evaluate(batch, Objective(RULES[name], "mean", backend), wanted)
+    objective = Objective(RULES[name], "mean", backend)
+    return evaluate(batch, objective, objective.request(True, batch.refs is not None, slopes=True))
 
 
 @functools.cache

@@ -151,4 +151,4 @@ def test_stats_and_scores(backend, name):
     terms = p.sum() if name == "ntxent" else kept.sum()
     means = d[p].mean(), d[n & kept[:, None]].mean()
     expected = terms, terms, (~kept).sum(), *means, d.mean().sqrt()
-    assert module.stats == pytest.approx([value.item() for value in expected], rel=1e-5)
+    assert module.stats[:-1] == pytest.approx([value.item() for value in expected], rel=1e-5)

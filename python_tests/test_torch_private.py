@@ -33,14 +33,6 @@ def test_saved_tensors_are_spent_only_in_a_last_and_single_backward_pass():
     assert seen == [True, False, False]
 
 
-def test_direct_apply_connects_a_function_to_autograd():
-    class Doubled(torch.autograd.Function):
-        forward = backward = staticmethod(lambda ctx, x: 2 * x)
-
-    x = torch.ones((), requires_grad=True)
-    assert torch.autograd.grad(torch_private.direct_apply(Doubled)(x), x) == (2,)
-
-
 def test_func_transform_is_noticed_and_can_be_left():
     seen = []
 

@@ -42,7 +42,7 @@ Queue queue_of(int device, Address stream) { return {device, reinterpret_cast<vo
 
 void run_hinge_sums(py::handle batch, py::handle rule, py::handle request, py::handle result,
                     py::handle workspace, int device, Address stream) {
-  void* const mean = data_of(field(result, "mean"));
+  void* const mean = data_of(field(result, "loss"));
   const Loss loss = {.metric = metric_of(batch),
                      .margin = field<double>(rule, "margin"),
                      .soft = field<bool>(rule, "soft"),

@@ -1,10 +1,7 @@
 """The frozen value that a loss's options are parsed into, and the checks that the losses share."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..backends.protocol import Batch, Metric, PairRule, Rule, SoftmaxRule
@@ -12,9 +9,6 @@ from ..ops.dispatch import BACKENDS
 from ..ops.objective import REDUCTIONS, Objective
 from .batches import Labels, Listed, class_batch, keyed_batch, labelled_batch, listed_batch
 from .values import check_choice, check_flag
-
-P = ParamSpec("P")
-_IMMUTABLE = frozenset({str, float, int, bool, type(None)})
 
 
 class Distance(NamedTuple):
@@ -56,19 +50,6 @@ class Options(NamedTuple):
     def bind_classes(self, embeddings: Tensor, labels: Any, weight: Any) -> tuple[Batch, Objective]:
         """The same for rows whose positives are their classes' rows of a weight."""
         return class_batch(embeddings, labels, weight, *self.distance), self.objective
-
-
-def remembered(parse: Callable[P, Options]) -> Callable[P, Options]:
-    """Parses the same plain values only once. A tensor may change, so it is read at every call."""
-    cached: Any = functools.lru_cache(maxsize=64, typed=True)(parse)  # typed, as 1 is not a flag
-
-    @functools.wraps(parse)
-    def parse_once(*values: P.args, **named: P.kwargs) -> Options:
-        if named or torch.compiler.is_compiling() or not _IMMUTABLE.issuperset(map(type, values)):
-            return parse(*values, **named)
-        return cached(*values)
-
-    return parse_once
 
 
 def parse_options(rule: Rule, distance: Distance, reduction: Any, backend: Any) -> Options:

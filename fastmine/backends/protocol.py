@@ -141,6 +141,7 @@ class SoftmaxRule(NamedTuple):
     # Each anchor has a second term, in which its positive is set against the other anchors. It
     # counts in MINED and ACTIVE alone. Only for "pairs", not angular, where anchor i's label is i.
     both_ways: bool = False
+    positive_weight: float = 1.0
 
 
 # The entries of `LossSums.slopes`.
@@ -164,8 +165,9 @@ class Request(NamedTuple):
     # (B,), working type, only with `per_anchor`. The gradients and the margin's slope are then
     # those of Σ anchor_weights·costs. No other result is weighted.
     anchor_weights: Tensor | None = None
-    slopes: bool = False  # only for a softmax rule
-    mean_over: int | None = None  # MINED or ACTIVE, for `mean`; not with `per_anchor`
+    slopes: bool = False  # a kernel for a hinge rule ignores this, and gives MARGIN_SLOPE
+    mean_over: int | None = None  # MINED or ACTIVE, for `loss`; not with `per_anchor`
+    hits: bool = False  # only for a softmax rule
 
 
 class Count(IntEnum):
@@ -188,11 +190,6 @@ class Sum(IntEnum):
     SPREAD = 4  # the root mean square distance of the normalised anchors from their mean
 
 
-# Each of these takes long to look up, for something that every call needs.
-_COUNTS, _SUMS = len(Count), len(Sum)
-_SINGLE, _DOUBLE, _LONG = torch.float32, torch.float64, torch.int64
-
-
 class LossSums(NamedTuple):
     """A rule's costs, added up, with the gradients of that sum.
 
@@ -201,36 +198,49 @@ class LossSums(NamedTuple):
     """
 
     counts: Tensor  # int64
-    sums: Tensor  # float64
+    sums: Tensor  # of `sums_type`, as are the slopes
     costs: Tensor | None  # (B,): each anchor's part of COST
     grad: Tensor | None  # ∂COST/∂rows
     ref_grad: Tensor | None  # ∂COST/∂refs
     grad_norms: Tensor | None  # (B,): the lengths of the rows of `grad`
-    slopes: Tensor | None = None  # float64: ∂COST by each of SLOPES, weighted as the gradients are
-    # A scalar: COST ÷ max(counts[mean_over], 1). If it is given, then `grad`, `ref_grad` and
-    # `grad_norms` have been divided likewise. That saves a GPU three launches; any back end may
-    # leave it out instead.
-    mean: Tensor | None = None
+    slopes: Tensor | None = None  # ∂COST by each of SLOPES, weighted as the gradients are
+    # The reduced loss. A back end may give COST ÷ max(counts[mean_over], 1) here, and has then
+    # divided `grad`, `ref_grad` and `grad_norms` likewise, which saves a GPU three launches.
+    # Otherwise `fastmine.ops` fills it in, as it does `divisor` and `repeats`.
+    loss: Tensor | None = None
+    # int64, for a softmax rule: the anchors that have exactly one positive and are not left out,
+    # and those of them whose positive's s, before any margin, is above every negative's.
+    hits: Tensor | None = None
+    # What the gradients have yet to be divided by. The backward pass scales them anyway.
+    divisor: Tensor | int = 1
+    repeats: int = 1  # how often the counts hold each item: 2 for a pair that has no order
 
     @classmethod
     def allocate(cls, batch: Batch, request: Request, divides: bool = False) -> "LossSums":
-        """Room for a kernel to fill. Only one that `divides` gets room for a mean."""
+        """Room for a kernel to fill. Only one that `divides` gets room for the loss."""
         rows = batch.rows
         new, (count, width), dtype = rows.new_empty, rows.shape, working_type(rows)
-        costs = grad = ref_grad = grad_norms = slopes = mean = None
-        if request.per_anchor:
-            costs = new(count, dtype=dtype)
-        if request.grad:
-            grad = new(count, width, dtype=dtype)
-            grad_norms = grad.new_empty(count)
-        if request.ref_grad:
-            ref_grad = torch.empty_like(batch.references, dtype=dtype)
-        if request.slopes:
-            slopes = new(len(SLOPES), dtype=_DOUBLE)
-        if divides and request.mean_over is not None:
-            mean = new(size=(), dtype=dtype)
-        counts, sums = new(_COUNTS, dtype=_LONG), new(_SUMS, dtype=_DOUBLE)
-        return cls(counts, sums, costs, grad, ref_grad, grad_norms, slopes, mean)
+        has_loss = divides and request.mean_over is not None
+        return cls(
+            counts=new(len(Count), dtype=torch.int64),
+            sums=new(len(Sum), dtype=sums_type(rows.device)),
+            costs=new(count, dtype=dtype) if request.per_anchor else None,
+            grad=new(count, width, dtype=dtype) if request.grad else None,
+            ref_grad=new(batch.references.shape, dtype=dtype) if request.ref_grad else None,
+            grad_norms=new(count, dtype=dtype) if request.grad else None,
+            slopes=new(len(SLOPES), dtype=sums_type(rows.device)) if request.slopes else None,
+            loss=new((), dtype=dtype) if has_loss else None,
+            hits=rows.new_zeros(2, dtype=torch.int64) if request.hits else None,
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        named = zip(self._fields, self, strict=True)
+        return {name: part for name, part in named if isinstance(part, Tensor)}
+
+    @property
+    def scores(self) -> Tensor | None:
+        """‖∂loss/∂rowᵢ‖, if the gradient was taken."""
+        return None if self.grad_norms is None else self.grad_norms / self.divisor
 
 
 class Job(NamedTuple):
@@ -244,32 +254,6 @@ class Job(NamedTuple):
     dtype: torch.dtype = torch.float32  # of the input, where there is no batch to show it
     k: int = 0  # only for "nearest"
 
-    def key(self) -> tuple[object, ...]:
-        """All of the job that the choice of a back end may depend on. It holds no tensor."""
-        primitive, device, batch, rule, by_name, dtype, k = self
-        if batch is None:
-            return self
-        rows, refs, labels, ref_labels, self_indices, listed, metric, normalize, beyond = batch
-        return (
-            primitive,
-            device,
-            type(rule),
-            rule,
-            by_name,
-            dtype,
-            k,
-            rows.dtype,
-            rows.shape,
-            None if refs is None else (refs.dtype, refs.shape),
-            None if labels is None else labels.ndim,
-            ref_labels is None,
-            self_indices is None,
-            listed is None,
-            beyond is None,
-            metric,
-            normalize,
-        )
-
 
 class Backend(Protocol):
     """Apart from `distances` and listings, a kernel's memory is linear in B + M."""
@@ -281,8 +265,7 @@ class Backend(Protocol):
     def refusal(self, job: Job | None) -> str | None:
         """Why this back end cannot do the job, or None if it can.
 
-        Without a job: why it can do nothing at all in this process. The answer is remembered, so
-        it may depend only on `job.key()`.
+        Without a job: why it can do nothing at all in this process.
         """
 
     def hinge_sums(self, batch: Batch, rule: HingeRule, request: Request) -> LossSums:
@@ -350,4 +333,9 @@ class Backend(Protocol):
 
 
 def working_type(rows: Tensor) -> torch.dtype:
-    return _DOUBLE if rows.dtype is _DOUBLE else _SINGLE
+    return torch.float64 if rows.dtype is torch.float64 else torch.float32
+
+
+def sums_type(device: torch.device) -> torch.dtype:
+    """Float64 where it is known to exist. Apple's GPUs, for one, have no such type."""
+    return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32

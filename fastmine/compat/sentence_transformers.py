@@ -25,6 +25,7 @@ from ..backends.protocol import Batch, Metric, PairRule, TripletRule
 from ..extras import require
 from ..ops.loss import fused_loss
 from ..ops.objective import Objective
+from ..stats import read_stats
 from ..torch_private import EditsLoadedState
 from .passthrough import pass_through
 from .paths import FUSED, Path, ReportsPath, Unfusable, cosine_metric, label_bits, plain_number
@@ -93,7 +94,7 @@ def _batch_soft(batch: Batch, margin: float) -> Tensor:
 
 def _batch_semihard(batch: Batch, margin: float) -> Tensor:
     loss, report = fused_loss(batch, Objective(TripletRule("semihard", margin=margin)))
-    if report.totals.read().mined:
+    if read_stats(report).mined:
         return loss
     # With no negative at all, the original takes d(a, n) = 0.
     zero = -1.0 if batch.metric == "dot" else 0.0

@@ -3,13 +3,12 @@
 from torch import Tensor
 
 from ..arguments.batches import Labels, Listed
-from ..arguments.options import Options, parse_distance, parse_options, remembered
+from ..arguments.options import Options, parse_distance, parse_options
 from ..backends.protocol import PairRule
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 
 
-@remembered
 def contrastive_options(
     margin: float | Tensor = 1.0,
     normalize: bool = False,

@@ -2,14 +2,13 @@
 
 from torch import Tensor
 
-from ..arguments.options import Options, parse_options, parse_similarity, remembered
+from ..arguments.options import Options, parse_options, parse_similarity
 from ..arguments.values import check_flag
 from ..backends.protocol import SoftmaxRule
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 
 
-@remembered
 def info_nce_options(
     temperature: float | Tensor = 0.05,
     symmetric: bool = False,

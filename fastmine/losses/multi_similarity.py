@@ -3,13 +3,12 @@
 from torch import Tensor
 
 from ..arguments.batches import Labels
-from ..arguments.options import Options, parse_options, parse_similarity, remembered
+from ..arguments.options import Options, parse_options, parse_similarity
 from ..backends.protocol import SoftmaxRule
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 
 
-@remembered
 def multi_similarity_options(
     alpha: float | Tensor = 2,
     beta: float | Tensor = 50,

@@ -3,13 +3,12 @@
 from torch import Tensor
 
 from ..arguments.batches import Labels
-from ..arguments.options import Options, parse_options, parse_similarity, remembered
+from ..arguments.options import Options, parse_options, parse_similarity
 from ..backends.protocol import SoftmaxRule
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 
 
-@remembered
 def ntxent_options(
     temperature: float | Tensor = 0.07,
     normalize: bool = True,

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..arguments.batches import Labels, Listed
-from ..arguments.options import Options, parse_distance, parse_options, remembered
+from ..arguments.options import Options, parse_distance, parse_options
 from ..arguments.values import check_choice, check_flag
 from ..backends.protocol import TripletRule
 from ..ops.learnable import learnable
@@ -21,7 +21,6 @@ MINING_RULES: dict[str, Callable[[Any], dict[str, Any]]] = {
 }
 
 
-@remembered
 def triplet_options(
     mining: str = "hard",
     margin: float | Tensor = 0.2,

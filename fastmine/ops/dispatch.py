@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.protocol import Backend, Job
+from ..backends.protocol import Backend, Job, sums_type
 from . import first_use
 from .recording import refuse_recording
 
@@ -22,10 +22,6 @@ class Choice(NamedTuple):
     device: torch.device  # where it reads its tensors, which need not be where the job's are
 
 
-_MOST_CHOICES = 1024  # a schedule brings a new rule at each step
-_choices: dict[tuple[object, ...], Choice] = {}
-
-
 def available_backends() -> list[str]:
     """Those of "cpu", "cuda", "triton" and "reference" that can run in this process."""
     return [name for name in BACKENDS if refusal(name, None) is None]
@@ -34,21 +30,6 @@ def available_backends() -> list[str]:
 def choose(name: str | None, job: Job) -> Choice:
     """The back end of that name, or an error if it refuses. For None, the first that accepts."""
     refuse_recording()
-    key = name, job.key()
-    if (choice := _choices.get(key)) is None:
-        choice = _look_up(name, job)
-        if not first_use.is_capturing(job.device):  # which puts off the check on first use
-            if len(_choices) >= _MOST_CHOICES:
-                forget_choices()
-            _choices[key] = choice
-    return choice
-
-
-def forget_choices() -> None:
-    _choices.clear()
-
-
-def _look_up(name: str | None, job: Job) -> Choice:
     if name is None:
         name = "cpu" if job.device == _CPU else _first_to_accept(job)
     elif (cause := refusal(name, None)) is not None:
@@ -61,8 +42,8 @@ def _look_up(name: str | None, job: Job) -> Choice:
 
 
 def float64_device(device: torch.device) -> torch.device:
-    """Where a job's float64 values may lie. Apple's GPUs, for one, have no such type."""
-    return device if device == _CPU or device.type in _GPU_BACKENDS else _CPU
+    """Where a job's float64 values may lie."""
+    return device if sums_type(device) is torch.float64 else _CPU
 
 
 @functools.cache

@@ -4,146 +4,127 @@ The forward pass also yields the gradients, and the backward pass scales them. O
 runs the kernel again, since each anchor's weight is unknown until then.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends.protocol import Batch
-from ..stats import Totals
-from ..torch_private import direct_apply, func_transform_is_running, saved_tensors_are_spent
+from ..backends.protocol import Batch, LossSums, Request
+from ..torch_private import saved_tensors_are_spent
 from . import operator
-from .evaluate import Evaluation, Wanted, evaluate
+from .evaluate import evaluate
 from .first_order import first_order_only, without_graph
-from .objective import Objective, is_constant, slope_names, tensor_fields
+from .objective import Objective, slope_names, tensor_fields
 from .recording import is_traced, needs_autograd
 
-Evaluator = Callable[[Batch, Objective, Wanted, Tensor | None], Evaluation]
-_BATCH_TENSORS = ("rows", "refs", "labels", "ref_labels", "self_indices", "listed")
-# The rows, the references, and those numbers of the rule that are tensors.
-Inputs = Sequence[Tensor | None]
+Evaluator = Callable[[Batch, Objective, Request], LossSums]
+# By name: "rows", any "refs", and those numbers of the rule that are tensors.
+Inputs = dict[str, Tensor]
 
 
-class Report(NamedTuple):
-    """What a loss found besides its value. Nothing is computed from it until it is read."""
-
-    counts: Tensor
-    sums: Tensor
-    repeats: int
-    divisor: Tensor | int
-    grad_norms: Tensor | None  # None if no gradient was needed, or with reduction "none"
-
-    @property
-    def totals(self) -> Totals:
-        return Totals(self.counts, self.sums, self.repeats)
-
-    @property
-    def scores(self) -> Tensor | None:
-        return None if self.grad_norms is None else self.grad_norms / self.divisor
-
-
-def fused_loss(batch: Batch, objective: Objective) -> tuple[Tensor, Report]:
-    """The loss of a checked batch, connected to autograd."""
-    traced = is_traced()
-    fields = tensor_fields(objective.rule) if traced or not is_constant(objective.rule) else {}
-    inputs: Inputs = batch.rows, batch.refs, *fields.values()
-    sources = inputs
+def fused_loss(batch: Batch, objective: Objective) -> tuple[Tensor, LossSums]:
+    """The loss of a checked batch, connected to autograd, and what else was found."""
+    traced, inputs = is_traced(), _inputs(batch, objective)
     # A graph from jit.trace is run with or without gradients, unchanged.
-    if not (traced and torch.jit.is_tracing()):
-        sources = _sources(inputs) if torch.is_grad_enabled() else (None,) * len(inputs)
-    wanted = Wanted() if objective.reduction == "none" else _wanted(sources)
+    if traced and torch.jit.is_tracing():
+        sources = inputs
+    else:
+        sources = _sources(inputs) if torch.is_grad_enabled() else {}
+    request = _request(objective, {} if objective.reduction == "none" else sources)
 
     if traced:
-        made = operator.call(batch, objective, wanted, None)
-    elif any(wanted) or needs_autograd(*inputs):
-        reports: list[Report] = []
-        apply = _FusedLoss.apply if func_transform_is_running() else _apply
-        return apply((batch, objective, fields, sources, wanted, reports), *inputs), reports[0]
+        result = operator.call(batch, objective, request)
+        loss = result.loss
+    elif needs_autograd(*inputs.values()):
+        results: list[LossSums] = []
+        loss = _FusedLoss.apply(batch, objective, request, results, *inputs.values())
+        [result] = results
     else:
-        made = evaluate(batch, objective, wanted)
-    return made.loss, _report(made, objective)
+        result = evaluate(batch, objective, request)
+        loss = result.loss
+    assert loss is not None
+    return loss, result._replace(loss=None, grad=None, ref_grad=None, slopes=None)
 
 
-def inspect_loss(batch: Batch, objective: Objective, scores: bool = False) -> tuple[Tensor, Report]:
+def inspect_loss(
+    batch: Batch, objective: Objective, scores: bool = False
+) -> tuple[Tensor, LossSums]:
     """The same with no graph, and with the scores only if they are asked for."""
     with torch.no_grad():
-        made = evaluate(batch, objective, Wanted(rows=scores))
-    return made.loss, _report(made, objective)
+        result = evaluate(batch, objective, objective.request(rows=scores))
+    assert result.loss is not None
+    return result.loss, result
 
 
-def _report(made: Evaluation, objective: Objective) -> Report:
-    return Report(made.counts, made.sums, objective.repeats, made.divisor, made.grad_norms)
+def _inputs(batch: Batch, objective: Objective) -> Inputs:
+    sides = {"rows": batch.rows} if batch.refs is None else {"rows": batch.rows, "refs": batch.refs}
+    return sides | tensor_fields(objective.rule)
 
 
 def _sources(inputs: Inputs) -> Inputs:
-    """The inputs that get a gradient, with None for the others."""
-    return [x if x is not None and x.requires_grad else None for x in inputs]
+    """The inputs that get a gradient."""
+    return {name: x for name, x in inputs.items() if x.requires_grad}
 
 
-def _wanted(sources: Inputs) -> Wanted:
-    slopes = len(sources) > 2 and any(x is not None for x in sources[2:])
-    return Wanted(sources[0] is not None, sources[1] is not None, slopes)
+def _request(objective: Objective, sources: Inputs, weights: Tensor | None = None) -> Request:
+    slopes = any(name not in ("rows", "refs") for name in sources)
+    return objective.request("rows" in sources, "refs" in sources, slopes, weights)
 
 
-def _save(
-    ctx: Any,
-    batch: Batch,
-    objective: Objective,
-    fields: dict[str, Tensor],
-    sources: Inputs,
-    made: Evaluation,
-) -> None:
+def _save(ctx: Any, batch: Batch, objective: Objective, result: LossSums) -> None:
     """A constant side is not kept, so a memory bank may be written to before the backward pass."""
-    ctx.call = objective, tuple(fields), made.divisor, batch.metric, batch.normalize
+    inputs = _inputs(batch, objective)
+    saved = _sources(inputs)
+    ctx.objective, ctx.divisor = objective, result.divisor
+    ctx.inputs, ctx.sources = list(inputs), list(saved)
     if objective.reduction == "none":
-        tensors = [getattr(batch, name) for name in _BATCH_TENSORS]
-        ctx.save_for_backward(*sources, *tensors, *fields.values())
+        tensors = tensor_fields(batch)
+        ctx.batch = batch._replace(**dict.fromkeys(tensors))  # type: ignore[arg-type]
+        saved |= tensors | inputs
     else:
-        ctx.save_for_backward(*sources, made.grad, made.ref_grad, made.slopes)
+        saved |= {"grad": result.grad, "ref_grad": result.ref_grad, "slopes": result.slopes}  # type: ignore[dict-item]
+    ctx.names = list(saved)
+    ctx.save_for_backward(*saved.values())
 
 
-def _save_traced(ctx: Any, batch: Batch, objective: Objective, made: Evaluation) -> None:
-    fields = tensor_fields(objective.rule)
-    _save(ctx, batch, objective, fields, _sources([batch.rows, batch.refs, *fields.values()]), made)
-
-
-def _backward(ctx: Any, upstream: Tensor, run: Evaluator) -> list[Tensor | None]:
-    """The gradients of the inputs."""
-    saved = ctx.saved_tensors
-    if not torch.is_grad_enabled():  # only `create_graph` leaves it on
-        return _gradients(ctx, saved, upstream, run)
-    gradients = without_graph(_gradients, ctx, saved, upstream, run)
-    return first_order_only(gradients, *saved[: len(gradients)], upstream)
+def _backward(ctx: Any, upstream: Tensor, run: Evaluator) -> dict[str, Tensor | None]:
+    """The gradient of each input, by name."""
+    saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    sources = {name: saved[name] for name in ctx.sources}
+    if run is not evaluate and torch.__version__ < "2.13":
+        # torch 2.10 refuses a compiled graph's second derivative only if the backward pass reads
+        # an input, and otherwise gives zero. This adds nothing, but reads one.
+        for source in sources.values():
+            upstream = upstream + (source * (0 * upstream.sum())).sum()
+    found = without_graph(_gradients, ctx, saved, sources, upstream, run)
+    gradients = [found.get(name) for name in ctx.inputs]
+    gradients = first_order_only(gradients, *sources.values(), upstream)
+    return dict(zip(ctx.inputs, gradients, strict=True))
 
 
 def _gradients(
-    ctx: Any, saved: tuple[Any, ...], upstream: Tensor, run: Evaluator
-) -> list[Tensor | None]:
-    objective, fields, divisor, metric, normalize = ctx.call
-    count = 2 + len(fields)
-    sources, kept = saved[:count], saved[count:]
+    ctx: Any, saved: dict[str, Tensor], sources: Inputs, upstream: Tensor, run: Evaluator
+) -> dict[str, Tensor]:
+    objective = ctx.objective
     if objective.reduction == "none":
-        tensors = dict(zip([*_BATCH_TENSORS, *fields], kept, strict=True))
-        rule = objective.rule._replace(**{name: tensors.pop(name) for name in fields})
-        batch = Batch(**tensors, metric=metric, normalize=normalize)
-        made = run(batch, objective._replace(rule=rule), _wanted(sources), upstream)
-        kept, scale = (made.grad, made.ref_grad, made.slopes), upstream.new_ones(()) / made.divisor
+        batch = ctx.batch._replace(**{n: x for n, x in saved.items() if n in Batch._fields})
+        rule = objective.rule._replace(**{n: saved[n] for n in tensor_fields(objective.rule)})
+        result = run(batch, objective._replace(rule=rule), _request(objective, sources, upstream))
+        saved, scale = result.tensors(), upstream.new_ones(()) / result.divisor
     else:
-        scale = upstream if type(divisor) is int and divisor == 1 else upstream.div(divisor)
-    rows, refs, (grad, ref_grad, slopes) = sources[0], sources[1], kept
+        is_one = isinstance(ctx.divisor, int) and ctx.divisor == 1
+        scale = upstream if is_one else upstream / ctx.divisor
     # A classifier's gradient may take gigabytes, so it is scaled where it lies if that is safe.
     in_place = run is evaluate and saved_tensors_are_spent(upstream)
-    gradients = [
-        None if rows is None else _scaled(grad, scale, rows.dtype, in_place),
-        None if refs is None else _scaled(ref_grad, scale, refs.dtype, in_place),
-    ]
-    for place, name in enumerate(fields, 2):
-        names, number = slope_names(objective.rule), sources[place]
-        has_slope = number is not None and name in names
-        gradients.append(
-            (slopes[names.index(name)] * scale).to(number.device) if has_slope else None
-        )
+    gradients, with_slopes = {}, slope_names(objective.rule)
+    for name, source in sources.items():
+        if name in ("rows", "refs"):
+            grad = saved["grad" if name == "rows" else "ref_grad"]
+            gradients[name] = _scaled(grad, scale, source.dtype, in_place)
+        elif name in with_slopes:
+            slope = saved["slopes"][with_slopes.index(name)] * scale
+            gradients[name] = slope.sum_to_size(source.shape).to(source.device)
     return gradients
 
 
@@ -155,23 +136,34 @@ def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype, in_place: bool) -> 
 
 
 class _FusedLoss(torch.autograd.Function):
-    """The eager path, which costs half of what a registered operator does.
-
-    Autograd inspects every argument and result, so all that it need not see travels in `call`.
-    """
+    """The eager path, which costs a quarter of what a registered operator does."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *inputs: Tensor | None) -> Tensor:
-        batch, objective, fields, sources, wanted, reports = call
-        made = evaluate(batch, objective, wanted)
-        reports.append(_report(made, objective))
-        _save(ctx, batch, objective, fields, sources, made)
-        return made.loss
+    def forward(
+        ctx: Any,
+        batch: Batch,
+        objective: Objective,
+        request: Request,
+        results: list[LossSums],
+        *inputs: Tensor,
+    ) -> Tensor | None:
+        result = evaluate(batch, objective, request)
+        results.append(result)
+        _save(ctx, batch, objective, result)
+        return result.loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_backward(ctx, upstream, evaluate)
+        return None, None, None, None, *_backward(ctx, upstream, evaluate).values()
 
 
-_apply = direct_apply(_FusedLoss)
-operator.register_autograd(_save_traced, _backward)
+operator.register_autograd(_save, _backward)
+
+
+class Report:
+    """How a loss module that 0.3.0 pickled holds its last batch."""
+
+    def __new__(  # type: ignore[misc]
+        cls, counts: Tensor, sums: Tensor, repeats: int, divisor: Tensor | int, norms: Tensor | None
+    ) -> LossSums:
+        return LossSums(counts, sums, None, None, None, norms, divisor=divisor, repeats=repeats)

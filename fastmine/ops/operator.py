@@ -1,7 +1,8 @@
 """`evaluate` as a registered operator for each kind of rule, which torch.compile can record.
 
-An operator takes only tensors, numbers and strings. So each field of the batch, the rule and the
-objective is an argument of its own name, as in `fastmine::triplet_loss(rows, …, margin, …)`.
+An operator takes only tensors, numbers and strings. So each field of the batch, the rule, the
+objective and the request is an argument of its own name, as in
+`fastmine::triplet_loss(rows, …, margin, …)`.
 """
 
 from collections.abc import Callable
@@ -13,15 +14,17 @@ from torch import Tensor
 from ..backends.protocol import (
     Batch,
     Count,
+    LossSums,
     PairRule,
+    Request,
     SoftmaxRule,
     Sum,
     TripletRule,
+    sums_type,
     unknown_rule,
     working_type,
 )
-from .dispatch import float64_device
-from .evaluate import Evaluation, Wanted, evaluate
+from .evaluate import evaluate
 from .objective import Objective, slope_names, tensor_fields
 
 Arguments = dict[str, Any]
@@ -30,30 +33,42 @@ _SHARED = (
     "Tensor rows, Tensor? refs, Tensor? beyond, "
     "Tensor? labels, Tensor? ref_labels, Tensor? self_indices, "
     "Tensor? listed, str metric, bool normalize, str reduction, str? backend, int repeats, "
-    "bool wanted_rows, bool wanted_refs, bool wanted_slopes, Tensor? anchor_weights, "
+    "bool grad, bool ref_grad, bool per_anchor, Tensor? anchor_weights, bool slopes, "
+    "int? mean_over, bool hits, "
     # The rule's numbers that are tensors. They are inputs of a graph, and not constants.
     "Tensor[] tensors, str tensor_names"
 )
+_RESULTS = ("loss", "counts", "sums", "divisor", "grad", "ref_grad", "grad_norms", "slopes", "hits")
 
 
-def call(
-    batch: Batch, objective: Objective, wanted: Wanted, anchor_weights: Tensor | None
-) -> Evaluation:
+def call(batch: Batch, objective: Objective, request: Request) -> LossSums:
     rule, tensors = objective.rule, tensor_fields(objective.rule)
     if type(rule) not in _OPERATORS:
         raise unknown_rule(rule)
     results = _OPERATORS[type(rule)].operator(
         **_flatten(batch),
         **_flatten(rule) | dict.fromkeys(tensors, 0.0),
-        **_flatten(wanted, "wanted_"),
+        **_flatten(request),
         reduction=objective.reduction,
         backend=objective.backend,
         repeats=objective.repeats,
-        anchor_weights=anchor_weights,
         tensors=list(tensors.values()),
         tensor_names=" ".join(tensors),
     )
-    return _evaluation(results, wanted)
+    # An operator returns no None, so it gives an empty tensor for what was not asked for.
+    result = _result(results, objective)
+    return result._replace(
+        grad=result.grad if request.grad else None,
+        ref_grad=result.ref_grad if request.ref_grad else None,
+        grad_norms=result.grad_norms if request.grad else None,
+        slopes=result.slopes if request.slopes else None,
+        hits=result.hits if request.hits else None,
+    )
+
+
+def _result(results: tuple[Tensor, ...], objective: Objective) -> LossSums:
+    named: Arguments = dict(zip(_RESULTS, results, strict=True))
+    return LossSums(costs=None, repeats=objective.repeats, **named)
 
 
 def _flatten(value: Any, prefix: str = "") -> Arguments:
@@ -76,36 +91,20 @@ def _unflatten(example: Any, flat: Arguments, prefix: str = "") -> Any:
     )
 
 
-def _evaluation(results: tuple[Tensor, ...], wanted: Wanted) -> Evaluation:
-    """An operator returns no None, so it gives an empty tensor for what was not wanted."""
-    made, grad = Evaluation(*results), wanted.rows or wanted.refs
-    return Evaluation(
-        loss=made.loss,
-        counts=made.counts,
-        sums=made.sums,
-        divisor=made.divisor,
-        grad=made.grad if grad else None,
-        ref_grad=made.ref_grad if wanted.refs else None,
-        slopes=made.slopes if wanted.slopes else None,
-        grad_norms=made.grad_norms if grad else None,
-    )
-
-
-def _shapes(batch: Batch, objective: Objective, wanted: Wanted, _: Tensor | None) -> Evaluation:
-    rows, refs, grad = batch.rows, batch.references, wanted.rows or wanted.refs
+def _shapes(batch: Batch, objective: Objective, request: Request) -> LossSums:
+    rows, refs, new = batch.rows, batch.references, batch.rows.new_empty
     dtype = torch.promote_types(working_type(rows), working_type(refs))
-    for_totals = float64_device(rows.device)
-    return Evaluation(
-        loss=rows.new_empty(rows.shape[:1] if objective.reduction == "none" else (), dtype=dtype),
-        counts=rows.new_empty(len(Count), dtype=torch.int64, device=for_totals),
-        sums=rows.new_empty(len(Sum), dtype=torch.float64, device=for_totals),
-        divisor=rows.new_empty((), dtype=torch.int64),
-        grad=rows.new_empty(rows.shape, dtype=dtype) if grad else None,
-        ref_grad=rows.new_empty(refs.shape, dtype=dtype) if wanted.refs else None,
-        slopes=rows.new_empty(len(slope_names(objective.rule)), dtype=dtype)
-        if wanted.slopes
-        else None,
-        grad_norms=rows.new_empty(rows.shape[:1], dtype=dtype) if grad else None,
+    return LossSums(
+        loss=new(rows.shape[:1] if request.per_anchor else (), dtype=dtype),
+        counts=new(len(Count), dtype=torch.int64),
+        sums=new(len(Sum), dtype=sums_type(rows.device)),
+        costs=None,
+        divisor=new((), dtype=torch.int64),
+        grad=new(rows.shape, dtype=dtype) if request.grad else None,
+        ref_grad=new(refs.shape, dtype=dtype) if request.ref_grad else None,
+        grad_norms=new(rows.shape[:1], dtype=dtype) if request.grad else None,
+        slopes=new(len(slope_names(objective.rule)), dtype=dtype) if request.slopes else None,
+        hits=new(2, dtype=torch.int64) if request.hits else None,
     )
 
 
@@ -114,51 +113,45 @@ class _Operator:
         own = [f"{type(value).__name__} {field}" for field, value in _flatten(example).items()]
         parameters = [*_SHARED.split(", "), *own]
         self.example, self.names = example, [parameter.split()[1] for parameter in parameters]
-        results = ["Tensor"] * len(Evaluation._fields)
         self.operator = torch.library.custom_op(
             f"fastmine::{name}",
             self._on_arguments(evaluate),
             mutates_args=(),
-            schema=f"({', '.join(parameters)}) -> ({', '.join(results)})",
+            schema=f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(_RESULTS))})",
         )
         self.operator.register_fake(self._on_arguments(_shapes))
 
-    def parse(self, arguments: tuple[Any, ...]) -> tuple[Batch, Objective, Wanted, Tensor | None]:
+    def parse(self, arguments: tuple[Any, ...]) -> tuple[Batch, Objective, Request]:
         flat = dict(zip(self.names, arguments, strict=True))
         flat.update(zip(flat["tensor_names"].split(), flat["tensors"], strict=True))
         flat["rule"] = _unflatten(self.example, flat)
         return (
             Batch(**{name: flat[name] for name in Batch._fields}),
             Objective(**{name: flat[name] for name in Objective._fields}),
-            _unflatten(Wanted(), flat, "wanted_"),
-            flat["anchor_weights"],
+            Request(**{name: flat[name] for name in Request._fields}),
         )
 
-    def _on_arguments(self, function: Callable[..., Evaluation]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> tuple[Any, ...]:
-            made = function(*self.parse(arguments))
-            if isinstance(made.divisor, int):
-                made = made._replace(
-                    divisor=made.loss.new_full((), made.divisor, dtype=torch.int64)
-                )
-            return tuple(made.loss.new_empty(0) if part is None else part for part in made)
+    def _on_arguments(self, function: Callable[..., LossSums]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> tuple[Tensor, ...]:
+            result = function(*self.parse(arguments))
+            parts = result.tensors()
+            if isinstance(result.divisor, int):
+                parts["divisor"] = result.counts.new_full((), result.divisor)
+            return tuple(parts[n] if n in parts else parts["loss"].new_empty(0) for n in _RESULTS)
 
         return run
 
     def register_autograd(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-            ctx.mark_non_differentiable(*output[1:])
-            batch, objective, _, _ = self.parse(inputs)
-            save(ctx, batch, objective, Evaluation(*output))
+            batch, objective, _ = self.parse(inputs)
+            result = _result(output, objective)
+            ctx.mark_non_differentiable(*(part for part in output if part is not result.loss))
+            save(ctx, batch, objective, result)
 
         def gradients(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Any, ...]:
-            # torch 2.10 refuses a compiled graph's second derivative only if the backward pass
-            # reads an input, and otherwise gives zero. This adds nothing, but reads one.
-            for side in ctx.saved_tensors[:2] if torch.__version__ < "2.13" else ():
-                if side is not None:
-                    upstream = upstream + (side * (0 * upstream.sum())).sum()
-            rows, refs, *tensors = backward(ctx, upstream, call)
-            named = {"rows": rows, "refs": refs, "tensors": tensors}
+            found = backward(ctx, upstream, call)
+            named = {"rows": found.pop("rows"), "refs": found.pop("refs", None)}
+            named["tensors"] = list(found.values())
             return tuple(named.get(name) for name in self.names)
 
         self.operator.register_autograd(gradients, setup_context=setup_context)

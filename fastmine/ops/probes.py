@@ -153,17 +153,17 @@ def _sums(backend: Backend, probe: Probe) -> Results:
         requests.append(mean._replace(slopes=True))
     for request in requests:
         result = getattr(backend, probe.kind.primitive)(batch, probe.kind.rule, request)
-        yield from _with_mean(result, request)._asdict().items()
+        yield from _with_mean(result, request).tensors().items()
 
 
 def _with_mean(result: LossSums, request: Request) -> LossSums:
     """What a back end that leaves out the mean would otherwise have given."""
-    if request.mean_over is None or result.mean is not None:
+    if request.mean_over is None or result.loss is not None:
         return result
     divisor = result.counts[request.mean_over].clamp(min=1)
     parts = {name: getattr(result, name) for name in ("grad", "ref_grad", "grad_norms")}
     divided = {name: part / divisor for name, part in parts.items() if part is not None}
-    return result._replace(mean=result.sums[Sum.COST] / divisor, **divided)
+    return result._replace(loss=result.sums[Sum.COST] / divisor, **divided)
 
 
 def _extremes(backend: Backend, probe: Probe) -> Results:

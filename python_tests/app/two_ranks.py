@@ -41,7 +41,7 @@ def compare(loss, inputs, labels, cut):
 
     case = f"{loss}, cut at {cut}"
     torch.testing.assert_close(found, expected[rows] if found.dim() else expected, msg=case)
-    assert criterion.stats == pytest.approx(stats), (case, criterion.stats, stats)
+    assert criterion.stats == pytest.approx(stats, nan_ok=True), (case, criterion.stats, stats)
     for ours, theirs in zip(shared.parameters(), alone.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, msg=case)
 

@@ -22,11 +22,12 @@ def hub_batch(rows, width, dtype=torch.float32):
 def assert_same_result(result, expected, dtype):
     """Counts are equal, and each other part is right to the precision of the rows' working type."""
     tolerance = 1e-9 if dtype is torch.float64 else 2e-6
-    for part, expected_part in zip(result, expected, strict=True):
-        assert (part is None) == (expected_part is None)
-        if part is not None and part.dtype is torch.int64:
+    assert result.tensors().keys() == expected.tensors().keys()
+    for name, part in result.tensors().items():
+        expected_part = getattr(expected, name)
+        if part.dtype is torch.int64:
             assert torch.equal(part.cpu(), expected_part)
-        elif part is not None:
+        else:
             # Each sum is held to itself, and each array to its largest entry.
             size = expected_part.double().abs().nan_to_num()
             size = (size if part is result.sums else size.max()).clamp(min=1e-300)

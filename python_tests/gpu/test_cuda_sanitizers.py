@@ -45,7 +45,7 @@ def output(*arguments, **variables):
 def unpack(data, like):
     parts = []
     for part in like:
-        if part is not None:
+        if isinstance(part, torch.Tensor):
             own, data = data[: part.nbytes], data[part.nbytes :]
             part = torch.frombuffer(bytearray(own), dtype=part.dtype).view(part.shape)
         parts.append(part)

@@ -16,7 +16,7 @@ from fastmine.backends.importance import Factor
 from fastmine.check import peers
 from fastmine.importance.classifier import classifier_scores
 from fastmine.ops import first_use
-from fastmine.ops.dispatch import forget_choices, load
+from fastmine.ops.dispatch import load
 from python_tests.cases import assert_near, hard_batch
 
 GPU = torch.cuda.is_available()
@@ -138,7 +138,6 @@ def test_the_check_on_first_use_waits_for_the_end_of_a_capture(name, monkeypatch
     expected = step(name, "hard", x, labels)
     monkeypatch.setattr(first_use, "UNPROVEN", {(name, "cuda")})
     first_use._faults.clear()
-    forget_choices()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         loss = fastmine.triplet_loss(x.detach().requires_grad_(), labels, backend=name).detach()

@@ -1,4 +1,4 @@
-"""What saves the host time, and the probes of it: remembered answers, and kernels that divide."""
+"""The host's side of a call, and the probes of it: options, and kernels that divide."""
 
 import math
 
@@ -18,7 +18,7 @@ from fastmine.backends.protocol import (
 )
 from fastmine.losses.triplet import triplet_options
 from fastmine.ops import dispatch, probes
-from fastmine.ops.evaluate import Wanted, evaluate
+from fastmine.ops.evaluate import evaluate
 from fastmine.ops.objective import Objective
 from python_tests.cases import assert_near
 from python_tests.gpu.shim.plugin import shimmed
@@ -27,8 +27,7 @@ CPU = torch.device("cpu")
 ROWS, LABELS = torch.arange(24.0).sin().view(8, 3), torch.arange(8) % 2
 
 
-def test_equal_options_are_parsed_once_but_1_is_still_not_a_flag():
-    assert triplet_options("hard", 0.2, True) is triplet_options("hard", 0.2, True)
+def test_1_is_not_a_flag_nor_true_a_number():
     with pytest.raises(TypeError, match="squared must be True or False"):
         triplet_options("hard", 0.2, 1)
     triplet_options("hard", 1)
@@ -47,45 +46,11 @@ def test_a_margin_that_is_changed_in_place_is_read_and_checked_again():
         fastmine.triplet_loss(ROWS, LABELS, margin=margin.fill_(math.nan))
 
 
-def test_every_field_of_a_job_and_its_batch_is_in_its_key():
-    batch = Batch(ROWS, ROWS, LABELS)
-    job = Job("hinge_sums", CPU, batch, TripletRule())
-    of_batch = [
-        *({name: part} for name in ("rows", "refs") for part in (ROWS[1:], ROWS.half())),
-        {"labels": LABELS[:, None]},
-        *({name: LABELS} for name in ("ref_labels", "self_indices", "listed", "beyond")),
-        {"metric": "dot"},
-        {"normalize": True},
-    ]
-    of_job = {
-        "primitive": "extremes",
-        "device": torch.device("cuda"),
-        "batch": None,
-        "rule": TripletRule(swap=True),
-        "by_name": True,
-        "dtype": torch.float64,
-        "k": 1,
-    }
-    assert {name for change in of_batch for name in change} == set(Batch._fields)
-    assert of_job.keys() == set(Job._fields)
-    jobs = [job, *(job._replace(batch=batch._replace(**change)) for change in of_batch)]
-    jobs += [job._replace(**{name: value}) for name, value in of_job.items()]
-    assert len({each.key() for each in jobs}) == len(jobs)
-    assert job._replace(batch=Batch(-ROWS, -ROWS, 1 - LABELS)).key() == job.key()
-
-
 def test_a_back_end_that_took_one_call_still_refuses_another():
     with shimmed():
         fastmine.triplet_loss(ROWS, LABELS, backend="cuda")
         with pytest.raises(ValueError, match="does not do swap"):
             fastmine.triplet_loss(ROWS, LABELS, swap=True, backend="cuda")
-
-
-def test_a_schedule_does_not_fill_the_memory_with_choices(monkeypatch):
-    monkeypatch.setattr(dispatch, "_MOST_CHOICES", 4)
-    for step in range(10):
-        fastmine.triplet_loss(ROWS, LABELS, margin=step / 10)
-    assert 0 < len(dispatch._choices) <= 4
 
 
 @pytest.mark.parametrize("reduction", ["mean", "mean_active", "sum"])
@@ -99,7 +64,7 @@ def test_a_kernel_that_divides_agrees_with_the_reference(kernels, rule, reductio
     )
     metric = "dot" if isinstance(rule, SoftmaxRule) else "euclidean"
     batch = Batch(rows, labels=torch.arange(21) % 7, metric=metric, normalize=True)
-    wanted = Wanted(rows=True, slopes=True)
+    wanted = Objective(rule, reduction).request(rows=True, slopes=True)
     found = kernels(
         lambda backend: evaluate(
             Batch(*kernels.to(batch)), Objective(rule, reduction, backend), wanted
@@ -119,10 +84,10 @@ def test_the_probe_notices_a_wrong_mean():
     class WrongMean:
         def hinge_sums(self, batch, rule, request: Request):
             result = cpu.hinge_sums(batch, rule, request)
-            return result if request.grad else result._replace(mean=result.sums[0].float())
+            return result if request.grad else result._replace(loss=result.sums[0].float())
 
     kind = probes.Kind("hinge_sums", rule=TripletRule(margin=0.9), label_axes=1)
-    assert "'mean' is wrong" in probes.disagreement(kind, WrongMean(), CPU, cpu)
+    assert "'loss' is wrong" in probes.disagreement(kind, WrongMean(), CPU, cpu)
 
 
 @pytest.mark.parametrize("k,beyond", [(33, None), (5, 0.5), (33, 0.5)])

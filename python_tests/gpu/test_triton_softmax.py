@@ -49,7 +49,9 @@ def sums_like_the_cpus(batch, rule, tolerance=2e-5):
     expected = cpu.softmax_sums(doubled, rule, request._replace(anchor_weights=weights.double()))
     assert result.counts.tolist() == expected.counts.tolist()
     torch.testing.assert_close(result.sums.cpu(), expected.sums, rtol=tolerance, atol=0)
-    for part, expected_part in zip(result, expected, strict=True):
+    for part, expected_part in zip(
+        result.tensors().values(), expected.tensors().values(), strict=True
+    ):
         if expected_part is not None:
             assert_near(part, expected_part, tolerance)
     return result

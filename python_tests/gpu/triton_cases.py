@@ -126,7 +126,8 @@ def assert_same_loss(batch, rule, weights=None):
     )
     assert result.counts.tolist() == expected.counts.tolist()
     torch.testing.assert_close(result.sums.cpu(), expected.sums, rtol=1e-5, atol=0)
-    for part, expected_part in zip(result, expected, strict=True):
-        if expected_part is not None:
-            assert_near(part, expected_part, 1e-9 if batch.rows.dtype is torch.float64 else 3e-6)
+    for part, expected_part in zip(
+        result.tensors().values(), expected.tensors().values(), strict=True
+    ):
+        assert_near(part, expected_part, 1e-9 if batch.rows.dtype is torch.float64 else 3e-6)
     return result

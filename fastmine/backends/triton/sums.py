@@ -205,8 +205,8 @@ def _conclude(
     tl.store(result.sums + place, tl.where(place < 2, sums + poison, distances))
     tl.store(result.counts + 1 + place, counts)
     tl.store(result.counts, _mined_count(counts, mined))
-    if result.mean is not None:
-        tl.store(result.mean, (tl.sum(tl.where(place == 0, sums, 0)) + poison) / divisor)
+    if result.loss is not None:
+        tl.store(result.loss, (tl.sum(tl.where(place == 0, sums, 0)) + poison) / divisor)
     if result.slopes is not None:
         names, slopes = tl.arange(0, 8), tl.zeros((8,), tl.float64) + poison
         for start in range(0, programs, MOST_PARTS):
@@ -239,7 +239,7 @@ def finish(
     summaries = points.summaries + part.to(tl.int64) * (OFFSETS + 2 * points.width)
     poison = tl.sum(tl.load(summaries + POISON, part < frame.parts, 0.0))
     divisor = tl.full((), 1, tl.float64)
-    if result.mean is not None:  # every program finds it, which saves a launch
+    if result.loss is not None:  # every program finds it, which saves a launch
         counts = _over_programs(output.counts, programs, tl.int64)
         active = tl.sum(tl.where(tl.arange(0, 4) == 0, counts, 0))
         count = tl.where(over_active != 0, active, _mined_count(counts, mined))

@@ -8,12 +8,21 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from ...backends.protocol import FARTHEST, NEAREST, Batch, PairRule, Pick, Rule, TripletRule
+from ...backends.protocol import (
+    FARTHEST,
+    NEAREST,
+    Batch,
+    LossSums,
+    PairRule,
+    Pick,
+    Rule,
+    TripletRule,
+)
 from ...ops import search
 from ...ops.cosine import has_zero_row
 from ...ops.loss import inspect_loss
 from ...ops.objective import Objective
-from ...stats import Stats, Totals
+from ...stats import Stats, read_stats
 from ...torch_private import outside_func_transforms
 from .batches import is_similarity
 from .listing import Bounds, Columns, bounded_pairs, every_pair, few_triplets
@@ -27,7 +36,7 @@ _COUNTS = {"num_triplets": 0, "num_pos_pairs": 0, "num_neg_pairs": 2}
 
 
 def stats_of(batch: Batch, rule: Rule) -> Stats:
-    return inspect_loss(batch, Objective(rule))[1].totals.read()
+    return read_stats(inspect_loss(batch, Objective(rule))[1])
 
 
 def one_side(rule: PairRule, limits: Limits, positives: bool) -> PairRule:
@@ -61,7 +70,7 @@ class Selection(ABC):
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.expanded: Columns | None = None
-        self.totals: dict[str, Totals] = {}  # those that a loss left behind, by name in _COUNTS
+        self.totals: dict[str, LossSums] = {}  # those that a loss left behind, by name in _COUNTS
 
     @abstractmethod
     def _list(self) -> Columns: ...
@@ -88,7 +97,7 @@ class Selection(ABC):
     def count(self, name: str) -> int:
         """One of _COUNTS, found without listing wherever a kernel can count."""
         if name in self.totals:
-            return self.totals[name].read().mined
+            return read_stats(self.totals[name]).mined
         if self.expanded is None and self.width == 3 and self.triplet_rule is not None:
             return stats_of(self.batch, self.triplet_rule).mined
         if self.expanded is None and self.pair_limits is not None:

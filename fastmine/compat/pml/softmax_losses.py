@@ -18,6 +18,7 @@ from ...losses.ntxent import ntxent_options
 from ...losses.supcon import supcon_options
 from ...ops.loss import fused_loss
 from ...ops.objective import Objective
+from ...stats import read_stats
 from ...torch_private import has_forward_hooks
 from ..paths import Unfusable, parsed, plain_number
 from .batches import is_similarity
@@ -69,7 +70,7 @@ class _FusedSoftmaxLoss(FusedPairLoss):
         objective = Objective(rule, "sum" if over_rows else term.reduction)
         loss, report = fused_loss(batch._replace(metric="dot"), objective)
         if term.reducer.collect_stats:
-            mined = report.totals.read().mined
+            mined = read_stats(report).mined
             term.record(count if per_row else mined, mined)
         return loss / max(count, 1) if over_rows else loss
 

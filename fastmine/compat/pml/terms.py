@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 from pytorch_metric_learning import reducers
 from torch import Tensor
 
-from ...backends.protocol import Batch, Count, HingeRule, PairRule
+from ...backends.protocol import Batch, Count, HingeRule, LossSums, PairRule
 from ...ops.loss import fused_loss
 from ...ops.objective import Objective, Reduction
-from ...stats import Totals
+from ...stats import read_stats
 from ...torch_private import has_forward_hooks
 from ..paths import Unfusable, plain_number
 
@@ -52,15 +52,16 @@ class Term:
         name, low, high = type(self.reducer).__name__, self.reducer.low, self.reducer.high
         raise Unfusable(f"{name}(low={low}, high={high}) has no kernel for this step")
 
-    def compute(self, batch: Batch, rule: HingeRule) -> tuple[Tensor, Totals]:
+    def compute(self, batch: Batch, rule: HingeRule) -> tuple[Tensor, LossSums]:
         if self.is_bounded:
             rule = self._bounded(batch, rule)
         loss, report = fused_loss(batch, Objective(rule, self.reduction))
         if self.reducer.collect_stats:
-            self.record(*report.totals.read()[:2])
+            stats = read_stats(report)
+            self.record(stats.mined, stats.active)
         if self.low:
-            loss = loss + report.totals.counts[Count.ACTIVE].sign().to(loss) * self.low
-        return loss, report.totals
+            loss = loss + report.counts[Count.ACTIVE].sign().to(loss) * self.low
+        return loss, report
 
     def _bounded(self, batch: Batch, rule: HingeRule) -> HingeRule:
         """A margin less by `low` leaves the costs above it, less `low`. `high` cuts a band."""

@@ -12,7 +12,6 @@ from importlib.machinery import ExtensionFileLoader
 import pytest
 
 from fastmine.backends import cuda
-from fastmine.ops.dispatch import forget_choices
 from python_tests.gpu.shim import build
 
 
@@ -43,10 +42,7 @@ def shimmed():
         patch.setattr(cuda, "_device_refusal", lambda device: None)
         patch.setattr(cuda, "_workspace", poisoned)
         patch.setattr(cuda, "current_stream_handle", lambda index: 0)
-        try:
-            yield
-        finally:
-            forget_choices()
+        yield
 
 
 def pytest_load_initial_conftests(early_config):
