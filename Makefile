@@ -25,6 +25,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	find csrc python_tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # One at a time, even under make -j.

@@ -76,10 +76,10 @@ def load_validation(run: Path) -> Validation:
         return Validation(tensors["embeddings"], tensors["labels"], tensors.get("identities"))
 
 
-def least_rate(trials: float) -> float:
+def _least_rate(trials: int) -> float:
     """The lowest rate that so many trials can show, rounded up to two digits."""
     upwards = decimal.Context(prec=2, rounding=decimal.ROUND_CEILING)
-    return float(upwards.divide(1, decimal.Decimal(trials)))
+    return float(upwards.divide(1, trials))
 
 
 def _figures(run: Path) -> dict[str, Any]:
@@ -92,7 +92,7 @@ def _threshold_for(held_out: Batch, far: float) -> float:
     if not (allowed := allowed_accepts(far, impostors)):
         raise ValueError(
             f"{impostors:,} impostor pairs cannot show --far {far:g}, "
-            f"only --far {least_rate(impostors):g} or more. {ADVICE}"
+            f"only --far {_least_rate(impostors):g} or more. {ADVICE}"
         )
     threshold, _ = pair_counts.threshold_for(held_out, allowed)
     return threshold

@@ -5,6 +5,7 @@ each searched among the others. The second kind also shows when the gallery is u
 data, so that the first would flatter it.
 """
 
+import itertools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,17 +18,17 @@ from fastmine.app.data.dataset import name_hashes
 from fastmine.app.evaluation.threshold import (
     ROUNDING,
     Validation,
-    least_rate,
     load_validation,
     why_rates_are_unknown,
 )
 from fastmine.app.inference.collection import Collection
-from fastmine.app.inference.strangers import Strangers, as_strangers
+from fastmine.app.inference.strangers import CONFIDENCE, Strangers, as_strangers
 from fastmine.app.runs import storage
 from fastmine.app.runs.embedder import from_bytes, to_bytes
 from fastmine.metrics.rates import allowed_accepts
 
 MOST_PHOTOS = 5000  # of the gallery's own, that are searched
+ROUND_RATES = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 OTHERWISE = "Add people to the gallery or to the run's --holdout, or pass --far or --threshold"
 
 
@@ -67,8 +68,9 @@ def for_rate(run: Path, gallery: Collection, fpir: float) -> SearchThreshold:
     return SearchThreshold(
         distance,
         fpir,
-        f"At most {_percent(fpir)} of strangers are named in this gallery, within a squared "
-        f"distance of {distance:.6g}. That names {shown_by.named(distance):,} of {shown_by}.",
+        f"At most {_percent(fpir)} of strangers are named in this gallery "
+        f"({CONFIDENCE:.0%} confidence), within a squared distance of {distance:.6g}. "
+        f"That names {shown_by.named(distance):,} of {shown_by}.",
     )
 
 
@@ -132,9 +134,9 @@ def _why_none_can_show(run: Path, stand_ins: StandIns, fpir: float) -> str:
     words = f"Nothing here can show that at most {_percent(fpir)} of strangers would be."
     if unknown := why_rates_are_unknown(run, for_strangers=True):
         words += f" {unknown}"
-    best = max(stand_ins.trusted(), key=lambda strangers: strangers.trials, default=None)
-    if best and (least := least_rate(best.trials)) < 1:
-        words += f" The {best} can show only --fpir {least:g} or more."
+    for rate, strangers in itertools.product(ROUND_RATES, stand_ins.trusted()):
+        if rate > fpir and strangers.can_show(rate):
+            return f"{words} The {strangers} can show --fpir {rate:g}."
     return words
 
 

@@ -5,7 +5,6 @@ As in surveys (Korn and Graubard, 1998), the rate is bounded as if by fewer, ind
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import special
@@ -15,7 +14,7 @@ import fastmine
 from fastmine.metrics.rates import loosest_threshold
 
 CONFIDENCE = 0.9
-NEAREST_SHARE = 0.1  # of the photos; among these the likeness within a person is measured
+FEWEST_NEAR = 30  # photos, among which the likeness within a person is measured
 
 
 @dataclass(frozen=True)
@@ -30,10 +29,10 @@ class Strangers:
     def __str__(self) -> str:
         return f"{len(self.people):,} photos of {self.people.max() + 1:,} {self.kind}"
 
-    @cached_property
-    def trials(self) -> float:
-        """As many independent photos, against the whole gallery, as would tell as much."""
-        near = self.distances <= np.quantile(self.distances, NEAREST_SHARE)
+    def trials(self, fpir: float) -> float:
+        """How many independent photos, against the whole gallery, would tell as much of `fpir`."""
+        nearest = min(max(2 * fpir, FEWEST_NEAR / len(self.distances)), 0.5)
+        near = self.distances <= np.quantile(self.distances, nearest)
         share, count = near.mean(), self.people.max() + 1
         if count < 2 or share == 1:
             return 1.0
@@ -45,7 +44,7 @@ class Strangers:
         return max(float(independent * doubt * self.coverage), 1.0)
 
     def can_show(self, fpir: float) -> bool:
-        return self.trials * fpir >= 1
+        return self.trials(fpir) * fpir >= 1
 
     def named(self, threshold: float) -> int:
         return int((self.distances <= threshold).sum())
@@ -53,16 +52,16 @@ class Strangers:
     def threshold(self, fpir: float) -> float:
         """The loosest whose upper bound (Clopper and Pearson's) is `fpir`, or that names none."""
         shares = np.arange(len(self.distances)) / len(self.distances)
-        bounds = special.betaincinv(
-            shares * self.trials + 1, (1 - shares) * self.trials, CONFIDENCE
-        )
+        trials = self.trials(fpir)
+        bounds = special.betaincinv(shares * trials + 1, (1 - shares) * trials, CONFIDENCE)
         allowed = max(int((bounds <= fpir * self.coverage).sum()) - 1, 0)
         return loosest_threshold(self.distances, np.empty(0), allowed)
 
     def clearly_exceed(self, threshold: float, fpir: float) -> bool:
         """For people of the gallery itself, where one close pair names two of them."""
         share = self.named(threshold) / 2 / len(self.distances)
-        hits, misses = share * self.trials, (1 - share) * self.trials
+        trials = self.trials(fpir)
+        hits, misses = share * trials, (1 - share) * trials
         return bool(share and special.betaincinv(hits, misses + 1, 1 - CONFIDENCE) > fpir)
 
 

@@ -1,0 +1,1 @@
+"""A run as it is stored: its recipe, its checkpoint and its model."""
