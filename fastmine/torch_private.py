@@ -115,10 +115,31 @@ def in_autograd_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return torch.autograd._get_sequence_nr()
+
+
+def number_of_node(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def _hook_tables(tensor: torch.Tensor) -> list[Any]:
+    return [
+        table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table
+    ]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Other than those that FSDP puts on a parameter that its module returns."""
+    homes = (getattr(hook, "__module__", "") for t in _hook_tables(tensor) for hook in t.values())
+    return any(not str(home).startswith("torch.distributed.fsdp") for home in homes)
+
+
 @contextmanager
 def without_tensor_hooks(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Suspends the hooks that `Tensor.register_hook` has added."""
-    tables: list[Any] = [tensor._backward_hooks for tensor in tensors if tensor._backward_hooks]
+    """Suspends those of `register_hook` and `register_post_accumulate_grad_hook`."""
+    tables = [table for tensor in tensors for table in _hook_tables(tensor)]
     copies = [dict(table) for table in tables]
     for table in tables:
         table.clear()
@@ -134,7 +155,7 @@ def as_one_forward_pass(model: nn.Module) -> Iterator[Callable[[Any], Any]]:
     """Each `DistributedDataParallel` in `model` takes all its calls in this block for one.
 
     Pass the root of the backward pass through the function that this gives. The public `no_sync`
-    will not do: it fails with `static_graph`, and its last call would have to use every parameter.
+    will not do: its last call would have to use every parameter, even one that only the loss uses.
     """
     wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
 

@@ -124,11 +124,23 @@ def test_forward_of_an_autograd_function_is_told_from_no_grad():
 
 
 def test_tensor_hooks_are_suspended_and_come_back():
-    x = torch.ones((), requires_grad=True)
+    x, calls = torch.ones((), requires_grad=True), []
+    assert not torch_private.has_gradient_hooks(x)
+    x.register_post_accumulate_grad_hook(calls.append)
+    assert torch_private.has_gradient_hooks(x)
     x.register_hook(lambda grad: 5 * grad)
     with torch_private.without_tensor_hooks([x]):
-        assert torch.autograd.grad(2 * x, x)[0] == 2
-    assert torch.autograd.grad(2 * x, x)[0] == 10
+        assert not torch_private.has_gradient_hooks(x)
+        (2 * x).backward()
+    (2 * x).backward()
+    assert x.grad == 12 and len(calls) == 1
+
+
+def test_nodes_are_numbered_in_order():
+    x = torch.ones((), requires_grad=True)
+    before, number, after = 2 * x, torch_private.next_node_number(), 3 * x
+    numbers = [torch_private.number_of_node(y.grad_fn) for y in (before, after)]
+    assert numbers == [number - 1, number]
 
 
 @pytest.fixture
@@ -141,7 +153,7 @@ def one_rank(tmp_path):
 @pytest.mark.usefixtures("one_rank")
 def test_calls_of_a_distributed_model_count_as_one():
     layer, x = nn.Linear(1, 1), torch.ones(1)
-    wrapper = nn.parallel.DistributedDataParallel(layer, static_graph=True)
+    wrapper = nn.parallel.DistributedDataParallel(layer)
     for calls in (2, 3, 1):
         with torch_private.as_one_forward_pass(wrapper) as finish:
             finish(sum(wrapper(x) for _ in range(calls))).backward()

@@ -10,7 +10,7 @@ import enum
 import inspect
 import numbers
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from .nested import Path, describe, leaves, leaves_with_paths, map_leaves
 
 _SETTINGS = (type(None), str, bytes, numbers.Number, enum.Enum, torch.dtype, torch.device)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def is_setting(leaf: Any) -> bool:
@@ -92,6 +93,38 @@ def take_rows(inputs: Any, rows: Tensor) -> Any:
     return map_leaves(take, inputs, lists=False)
 
 
+class _Groups:
+    """A part of the inputs in which each sample has `size` neighbouring rows."""
+
+    def __init__(self, part: Any, size: int) -> None:
+        self._part, self._size = part, size
+
+    def __len__(self) -> int:
+        return len(self._part) // self._size
+
+    def __getitem__(self, samples: Tensor) -> Any:
+        rows = samples[:, None] * self._size + torch.arange(self._size)
+        return take_rows(self._part, rows.flatten())
+
+
+def in_groups(inputs: Any, size: int) -> Any:
+    """The inputs, with a part that is `size` times as long as the shortest indexed by sample."""
+    lengths = {id(part): len(part) for part in parts_of(inputs) if isinstance(part, Sized)}
+    fewest, most = min(lengths.values(), default=0), max(lengths.values(), default=0)
+    if not 0 < fewest < most or most % fewest:
+        return inputs
+    if most != size * fewest:
+        raise ValueError(
+            f"the parts of inputs have {fewest} and {most} rows. If each sample has "
+            f"{most // fewest} neighbouring rows in the longer, pass group_size={most // fewest}"
+        )
+    return map_leaves(
+        lambda leaf: _Groups(leaf, size) if lengths.get(id(leaf)) == most else leaf,
+        inputs,
+        lists=False,
+    )
+
+
 def run_model(model: Callable[..., Any], inputs: Any) -> Any:
     """A tuple is the positional arguments, a mapping the keywords, and anything else the one."""
     if isinstance(inputs, tuple):
@@ -122,6 +155,12 @@ def check_model(model: Any) -> list[nn.Parameter]:
     if not weights:
         raise ValueError("model has no parameter that requires a gradient")
     return weights
+
+
+def batch_statistics_layers(model: nn.Module) -> list[str]:
+    """The names of the layers that normalise by the statistics of their batch."""
+    layers = ((name, m) for name, m in model.named_modules() if isinstance(m, _BATCH_NORMS))
+    return [name for name, layer in layers if layer.training or layer.running_mean is None]
 
 
 def check_loss(loss: Any) -> Tensor:

@@ -1,97 +1,165 @@
 """Joins what a model returned for each chunk into what it would return for the batch."""
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
-from .model_inputs import is_setting
-from .nested import Path, describe, leaves, leaves_with_paths, map_with_paths
+from .model_inputs import is_setting, take_rows
+from .nested import Path, describe, leaves, leaves_with_paths, map_leaves, map_with_paths
+
+_MISSING = object()
 
 
-class NotJoined:
+class Run(NamedTuple):
+    output: Any
+    samples: int
+
+
+class NotJoined(Tensor):
     """Stands for a part of the output that has no value for the batch. Using it is an error."""
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    reason: str
 
-    def refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError(self.reason)
-
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_") or name == "reason":  # Python and torch ask objects about these
             raise AttributeError(name)
-        self.refuse()
+        raise ValueError(self.reason)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<{self.reason}>"
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        next(leaf for leaf in leaves((args, kwargs)) if type(leaf) is cls).refuse()
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise ValueError(next(leaf for leaf in leaves((args, kwargs)) if type(leaf) is cls).reason)
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = refuse
-    __matmul__ = __neg__ = __pow__ = __getitem__ = __bool__ = __float__ = refuse
+
+class JoinedOutput:
+    """Two runs of different lengths show which tensors have the samples on their first axis.
+
+    Those are `joined`, with the shape (samples, rows of each, …). Anything else is `shared`, for as
+    long as every chunk returns the same.
+    """
+
+    def __init__(self, count: int, group_size: int, first: Run, trial: Run) -> None:
+        self.joined: dict[Path, Tensor] = {}
+        self.shared: dict[Path, Any] = {}
+        self._reasons: dict[Path, str] = {}
+        self._with_graph: set[Path] = set()
+        self._layout, self._filled = map_leaves(lambda _: _MISSING, first.output), 0
+        others = dict(leaves_with_paths(trial.output))
+        for path, part in leaves_with_paths(first.output):
+            other = others.get(path, _MISSING)
+            if not (isinstance(part, Tensor) or is_setting(part)):
+                self._reasons[path] = f"is of type {type(part).__name__}"
+            elif not (isinstance(part, Tensor) and isinstance(other, Tensor)):
+                self.shared[path] = part
+                self._check_shared(path, other)
+            elif part.shape == other.shape and not plainly_differ(other.detach(), part.detach()):
+                self.shared[path] = part.detach().clone()
+            elif rows := _rows_of_each(part, first.samples, other, trial.samples, group_size):
+                # All the room is set aside at once, for the reason that `ops.joining.joined` gives.
+                self.joined[path] = part.new_empty(count, rows, *part.shape[1:])
+            else:
+                self._reasons[path] = (
+                    f"has shape {tuple(part.shape)} for {first.samples} rows and "
+                    f"{tuple(other.shape)} for {trial.samples}"
+                )
+
+    def append(self, run: Run) -> None:
+        found = dict(leaves_with_paths(run.output))
+        for path, part in tensors_by_path(run.output).items():
+            if not (path in self.joined or path in self.shared or path in self._reasons):
+                raise ValueError(f"{describe('output', path)} is there for some chunks only")
+            if part.requires_grad:
+                self._with_graph.add(path)
+        for path in list(self.shared):
+            self._check_shared(path, found.get(path, _MISSING))
+        for path, whole in list(self.joined.items()):
+            part, place = found.get(path), whole[self._filled : self._filled + run.samples]
+            if reason := _mismatch(place.flatten(0, 1), part):
+                self._reasons[path] = reason
+                del self.joined[path]
+            else:
+                place.flatten(0, 1).copy_(found[path].detach())
+        self._filled += run.samples
+
+    def of_rows(self, rows: Tensor) -> dict[Path, Tensor]:
+        """The tensors that the model returned for these samples."""
+        joined = {path: part.flatten(0, 1) for path, part in take_rows(self.joined, rows).items()}
+        return joined | {path: part for path, part in self.shared.items() if torch.is_tensor(part)}
+
+    def tensors(self) -> dict[Path, Tensor]:
+        """Each tensor as a leaf, which requires a gradient if the model's own did."""
+        parts = (self.joined | self.shared).items()
+        return {
+            path: part.detach().requires_grad_(path in self._with_graph)
+            for path, part in parts
+            if isinstance(part, Tensor)
+        }
+
+    def nested(self, tensors: dict[Path, Tensor]) -> Any:
+        """The output as the model lays it out, around copies that may be changed in place."""
+
+        def part(path: Path, _: Any) -> Any:
+            if path in self._reasons:
+                return _not_joined(path, self._reasons[path])
+            if path in self.joined:
+                return tensors[path].flatten(0, 1).clone()
+            return tensors[path].clone() if path in tensors else self.shared[path]
+
+        return map_with_paths(part, self._layout)
+
+    def _check_shared(self, path: Path, part: Any) -> None:
+        first = self.shared[path]
+        if isinstance(first, Tensor):
+            same = isinstance(part, Tensor) and identical(part.detach(), first)
+        else:
+            same = type(part) is type(first) and part == first
+        if not same:
+            self._reasons[path] = "differs between chunks"
+            del self.shared[path]
 
 
 def tensors_by_path(output: Any) -> dict[Path, Tensor]:
     return {path: leaf for path, leaf in leaves_with_paths(output) if isinstance(leaf, Tensor)}
 
 
-class JoinedOutput:
-    """Tensors are concatenated along their first axis. What all the chunks share is kept."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._filled = count, 0
-        self._parts: dict[Path, Any] = {}
-        self._with_graph: set[Path] = set()
-
-    def append(self, output: Any, size: int) -> None:
-        if not self._filled:
-            # All the room is set aside at once, for the reason that `ops.joining.joined` gives.
-            self._layout = map_with_paths(self._room_for, output)
-            self._parts = dict(leaves_with_paths(self._layout))
-        found = dict(leaves_with_paths(output))
-        for path, whole in self._parts.items():
-            part = found.get(path)
-            if isinstance(whole, NotJoined):
-                continue
-            if reason := _mismatch(whole, part, size):
-                self._parts[path] = _not_joined(path, reason)
-            elif isinstance(part, Tensor):
-                whole[self._filled : self._filled + size] = part.detach()
-                if part.requires_grad:
-                    self._with_graph.add(path)
-        self._filled += size
-
-    def _room_for(self, path: Path, leaf: Any) -> Any:
-        if isinstance(leaf, nn.Parameter):
-            return _not_joined(path, "is a parameter")
-        if isinstance(leaf, Tensor):
-            return leaf.new_empty(self._count, *leaf.shape[1:])
-        return leaf if is_setting(leaf) else _not_joined(path, f"is of type {type(leaf).__name__}")
-
-    def differentiable(self) -> dict[Path, Tensor]:
-        """The joined tensors that had a graph, without it."""
-        tensors = ((path, part) for path, part in self._parts.items() if isinstance(part, Tensor))
-        return {path: tensor for path, tensor in tensors if path in self._with_graph}
-
-    def nested(self, replaced: dict[Path, Tensor]) -> Any:
-        """The output as the model lays it out, with some of its tensors replaced."""
-        whole = map_with_paths(lambda path, _: replaced.get(path, self._parts[path]), self._layout)
-        return whole.refuse() if isinstance(whole, NotJoined) else whole
+def identical(a: Tensor, b: Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True)
 
 
-def _mismatch(whole: Any, part: Any, size: int) -> str | None:
-    if not isinstance(whole, Tensor):
-        return None if type(part) is type(whole) and part == whole else "differs between chunks"
-    if not isinstance(part, Tensor) or part.dtype != whole.dtype:
+def plainly_differ(a: Tensor, b: Tensor) -> bool:
+    """Other shapes and kernels round otherwise, perhaps in bfloat16, but not by a tenth."""
+    if a.shape != b.shape:
+        return True
+    dtype = torch.promote_types(a.dtype, torch.float32)
+    return bool((a.to(dtype) - b.to(dtype)).norm() > 0.1 * b.to(dtype).norm())
+
+
+def _rows_of_each(one: Tensor, samples: int, other: Tensor, others: int, group_size: int) -> int:
+    """The rows that a sample has on the first axis, if no other axis follows the samples; or 0."""
+    rest = one.shape[1:]
+    for rows in (1, group_size):
+        if one.shape == (rows * samples, *rest) and other.shape == (rows * others, *rest):
+            return rows
+    return 0
+
+
+def _mismatch(place: Tensor, part: Any) -> str | None:
+    if not isinstance(part, Tensor) or part.dtype != place.dtype:
         return "changes its type between chunks"
-    if part.shape[:1] != (size,):
-        return f"has shape {tuple(part.shape)} for {size} rows"
-    if part.shape[1:] != whole.shape[1:]:
-        return f"has rows of shape {tuple(whole.shape[1:])}, and then {tuple(part.shape[1:])}"
+    if part.shape != place.shape:
+        return f"has shape {tuple(part.shape)} in a chunk that should give {tuple(place.shape)}"
     return None
 
 
 def _not_joined(path: Path, reason: str) -> NotJoined:
-    return NotJoined(
+    stand_in = torch.empty(0).as_subclass(NotJoined)
+    stand_in.reason = (
         f"{describe('output', path)} {reason}, so the chunks cannot be joined. The model must "
-        "return it as a tensor with one row per sample on its first axis"
+        "return a tensor with one row per sample, or group_size rows, on its first axis alone"
     )
+    return stand_in

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 State = dict[Any, Tensor]
 _PYTHON_AND_NUMPY = "generators"
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+# Every module has these tables. FSDP exchanges the parameters in one, and that must not be undone.
+_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class History:
@@ -37,7 +39,8 @@ class History:
         ]
         self._attributes: list[list[Any]] = []
 
-    def record(self, moment: int) -> None:
+    def record(self) -> None:
+        moment = len(self._attributes)
         self._attributes.append(_copied([owner.get(name) for owner, name in self._owned]))
         for place, first, now in zip(
             self._owned, self._attributes[0], self._attributes[-1], strict=True
@@ -61,11 +64,17 @@ class History:
                 self.changed.add(key)
 
     @contextlib.contextmanager
-    def rewound(self, moment: int) -> Iterator[None]:
-        """Goes back to that moment. What the model changes meanwhile is thrown away."""
-        # These hold what a module leaves on itself, such as an auxiliary loss or a list of them.
+    def rewound(self, moment: int | None = None) -> Iterator[None]:
+        """Goes back to a moment, or to the last. What the model changes meanwhile is undone."""
+        moment = len(self._attributes) - 1 if moment is None else moment
+        # These hold what a module leaves on itself, such as a statistic or a list of them.
         holders: list[Any] = [vars(module) for module in self._modules]
-        holders += [held for own in holders for held in own.values() if type(held) in (list, dict)]
+        holders += [
+            held
+            for own in holders
+            for name, held in own.items()
+            if type(held) in (list, dict) and name not in _TORCHS_OWN
+        ]
         contents = [holder.copy() for holder in holders]
         has_ended = moment + 1 < len(self._attributes)
         generators = self._generators & self.changed if has_ended else self._generators

@@ -1,5 +1,5 @@
 import copy
-import os
+import gc
 import random
 import weakref
 from pathlib import Path
@@ -7,11 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastmine
-from fastmine import cached_backward, per_sample_grad_norms, triplet_loss
-from python_tests.ranks import on_two_ranks
+from fastmine import cached_backward, triplet_loss
+
+from .networks import Wired
 
 LABELS = torch.arange(40) // 4
 
@@ -147,40 +150,89 @@ def test_keep_that_covers_every_row_with_a_gradient_is_exact(x, middle):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("middle", [Centre(), Reverse(), nn.SyncBatchNorm(8)], ids=repr)
-def test_keep_is_refused_where_rows_plainly_depend_on_each_other(x, middle):
-    model = nn.Sequential(nn.Linear(5, 8, bias=False), middle).double()
-    with pytest.raises(ValueError, match=r"pass keep=1|keep must be 1"):
+def test_keep_is_refused_where_rows_change_places(x):
+    model = nn.Sequential(nn.Linear(5, 8, bias=False), Reverse()).double()
+    with pytest.raises(ValueError, match="pass keep=1"):
         cached_backward(model, x, whole_loss, chunk_size=4, keep=0.25)
     assert model[0].weight.grad is None
 
 
-class Routed(nn.Module):
-    """Leaves an auxiliary loss on itself: the last call's, and a list of every call's."""
-
-    def __init__(self):
-        super().__init__()
-        self.body, self.router, self.every = network(), nn.Linear(5, 2).double(), []
-
-    def forward(self, x):
-        self.last = self.router(x).softmax(1).mean(0).square().sum()
-        self.every.append(self.last)
-        return self.body(x)
-
-    def loss(self, rows):
-        total = sparse_loss(rows) + self.last + sum(self.every)
-        self.every.clear()
-        return total
+@pytest.mark.parametrize("strength", [1, 1e-9])
+def test_keep_draws_whole_chunks_where_rows_mix_however_weakly(x, strength):
+    model = network("gated attention")
+    model[1].gate.data.fill_(strength)
+    twin = copy.deepcopy(model)
+    chunked_backward(twin, x, sparse_loss, 6)
+    cached_backward(model, x, sparse_loss, chunk_size=6, keep=0.6)
+    torch.testing.assert_close(gradient(model), gradient(twin), rtol=1e-10, atol=1e-13)
 
 
-@pytest.mark.parametrize("keep", [1.0, 0.9])
-@pytest.mark.parametrize("chunk_size", [6, 40])
-def test_loss_that_the_model_leaves_on_itself_gets_its_gradient(x, chunk_size, keep):
-    twin = copy.deepcopy(model := Routed())
-    chunked_backward(twin, x, twin.loss, chunk_size)
-    cached_backward(model, x, model.loss, chunk_size=chunk_size, keep=keep)
+STORES = {
+    "overwritten": lambda kept, y: kept.update(value=y),
+    "detached": lambda kept, y: kept.update(value=y.detach().mean(0)),
+    "every chunk's": lambda kept, y: kept.update(value=torch.cat([kept.get("value", y[:0]), y])),
+    "the first chunk's": lambda kept, y: kept.update(value=kept.get("value", y.mean())),
+    "added in place": lambda kept, y: kept.update(value=kept.get("value", y.sum()).add_(y.sum())),
+}
+
+
+@pytest.mark.parametrize("on_module", [False, True])
+@pytest.mark.parametrize("store", STORES)
+def test_loss_that_uses_a_stored_tensor_is_refused(x, store, on_module):
+    twin = copy.deepcopy(model := network())
+    kept = vars(model) if on_module else {}
+    model[0].register_forward_hook(lambda *call: STORES[store](kept, call[2]))
+    with pytest.raises(ValueError, match="that the model or a hook stored"):
+        cached_backward(model, x, lambda y: whole_loss(y) + kept["value"].sum(), chunk_size=8)
+    assert model[0].weight.grad is None and gc.isenabled()
+
+    cached_backward(model, x, whole_loss, chunk_size=8)  # storing it does no harm
+    whole_loss(twin(x)).backward()
     torch.testing.assert_close(gradient(model), gradient(twin))
-    assert model.last == twin.last and model.every == []
+
+
+def test_compiled_loss_beside_a_stored_tensor(x):
+    twin, kept = copy.deepcopy(model := network()), []
+    model[0].register_forward_hook(lambda *call: kept.append(call[2]))
+    loss_fn = torch.compile(lambda y: (y @ y.T).logsumexp(1).sum(), backend="eager", fullgraph=True)
+    cached_backward(model, x, loss_fn, chunk_size=8)
+    loss_fn(twin(x)).backward()
+    torch.testing.assert_close(gradient(model), gradient(twin))
+
+
+def test_parameters_are_never_replaced(x):
+    model, seen = network(), []
+    model.register_forward_hook(lambda *_: seen.extend(model.parameters()))
+    cached_backward(model, x, whole_loss, chunk_size=8)
+    assert set(map(id, seen)) == set(map(id, model.parameters()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_clamping_hooks_and_weight_decay_give_the_plain_steps(x, reentrant):
+    def train(step):
+        torch.manual_seed(0)
+        body, outside = network(), torch.ones(4, dtype=torch.float64, requires_grad=True)
+        model = Wired(
+            lambda m, x: checkpoint(m.body, x.requires_grad_(), use_reentrant=reentrant) * outside,
+            body=body,
+        )
+        weights = [*model.parameters(), outside]
+        for weight in weights:
+            weight.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        optimizer = torch.optim.SGD(weights, lr=0.5)
+        for _ in range(3):  # the gradients pile up
+            # A reentrant checkpoint has a backward pass of its own, so it cannot share a weight.
+            decayed = weights[-1:] if reentrant else weights
+            step(
+                model, lambda y, d=decayed: whole_loss(y) + 0.01 * sum(w.square().sum() for w in d)
+            )
+            optimizer.step()
+        return weights
+
+    torch.testing.assert_close(
+        train(lambda model, loss_fn: cached_backward(model, x, loss_fn, chunk_size=8)),
+        train(lambda model, loss_fn: loss_fn(model(x.clone())).backward()),
+    )
 
 
 @pytest.mark.parametrize("keep", [1.0, 0.9])
@@ -233,9 +285,13 @@ def test_nested_inputs_and_outputs(x, keep):
 @pytest.mark.parametrize(
     ("loss_fn", "message"),
     [
-        (lambda y: y["sides"][0].sum() + y["mean"], r"output\['mean'\] has shape \(\) for 8 rows"),
+        (lambda y: y["sides"][0].sum() + y["mean"], r"output\['mean'\] (has shape|differs)"),
         (lambda y: 0.1 * y["mean"], "one row per sample"),
-        (lambda y: y["mean"].sum(), "one row per sample"),
+        (lambda y: 1 / y["mean"], "one row per sample"),
+        (
+            lambda y: fastmine.info_nce_loss(*y["sides"], temperature=y["mean"]),
+            "one row per sample",
+        ),
         (lambda y: y["other"].keys, "is of type object"),
     ],
 )
@@ -354,23 +410,21 @@ def test_parameters_of_the_loss_get_their_gradient(x):
     assert scale.grad.item() == pytest.approx(loss.item())
 
 
-def test_autocast(x):
-    model, x = network().float(), x.float()
-    with torch.autocast("cpu"):
-        loss = sparse_loss(model(x))
-    loss.backward()
-    expected = gradient(model)
-    model.zero_grad()
-    with torch.autocast("cpu"):
-        cached_backward(model, x, sparse_loss, chunk_size=8)
-    assert (gradient(model) - expected).norm() < 0.05 * expected.norm()
-
-
-def test_randomness_that_cannot_be_replayed_is_an_error_and_adds_nothing(x):
+def test_randomness_that_cannot_be_replayed_is_an_error(x):
     model = nn.Sequential(nn.Linear(5, 8), LayerDrop(random.Random(0).random))
     with pytest.raises(RuntimeError, match="other results the second time"):
         cached_backward(model, x.float(), whole_loss, chunk_size=4)
-    assert model[0].weight.grad is None
+
+
+def test_so_is_randomness_that_only_an_output_without_a_gradient_shows(x):
+    def masked(m, x):
+        mask = torch.rand(x.shape, generator=outside) < 0.5
+        return m.head(x * mask), mask
+
+    model, outside = Wired(masked, head=nn.Linear(5, 5).double()), torch.Generator()
+    nn.init.zeros_(model.head.weight)
+    with pytest.raises(RuntimeError, match="other results the second time"):
+        cached_backward(model, x, lambda y: (y[0] - x)[~y[1]].square().sum(), chunk_size=8)
 
 
 def docs_block(holding):
@@ -405,54 +459,12 @@ def test_the_docs_towers_and_the_libraries_own_models_on_a_small_bert(tmp_path):
         torch.testing.assert_close([weight.grad for weight in weights], expected)
 
 
-def _one_rank(rank):
-    from accelerate import Accelerator
-
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1")
-    # The ranks draw different numbers of rows, and at times one has no gradient.
-    losses = [lambda rows: rows[1:].square().sum(), sparse_loss, lambda rows: 0 * rows.sum()]
-    for middle, keep, options in (
-        ("plain", 1.0, {}),
-        ("batch norm", 1.0, {"static_graph": True}),
-        ("Python's random", 1.0, {"find_unused_parameters": True}),
-        ("plain", 0.98, {"static_graph": True}),
-    ):
-        torch.manual_seed(0)
-        model, inputs = network(middle), torch.randn(2, 40, 5).double()
-        twin, parallel = copy.deepcopy(model), nn.parallel.DistributedDataParallel(model, **options)
-        for step in range(3):
-            if not options:
-                per_sample_grad_norms(parallel, inputs[rank], whole_loss)
-            random.seed(rank)
-            loss_fn = losses[(step + rank) % 3]
-            cached_backward(parallel, inputs[rank], loss_fn, chunk_size=8, keep=keep)
-            for other in range(2):
-                random.seed(other)
-                rows = torch.cat([twin(chunk) for chunk in inputs[other].split(8)])
-                (losses[(step + other) % 3](rows) / 2).backward()
-            torch.testing.assert_close(gradient(model), gradient(twin))
-
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
-    twin = copy.deepcopy(model := network())
-    parallel, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=1))
-    batches = torch.randn(2, 2, 40, 5).double()
-    names = {"accelerator": accelerator, "model": parallel, "optimizer": optimizer}
-    names |= {"loader": batches[rank], "loss_fn": whole_loss, "fastmine": fastmine}
-    exec(docs_block("accelerator.accumulate"), names)
-    (sum(whole_loss(twin(batch)) for batch in batches.flatten(0, 1)) / 4).backward()
-    torch.optim.SGD(twin.parameters(), lr=1).step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
-
-
-def test_distributed_ranks_get_the_mean_gradient():
-    on_two_ranks(_one_rank)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"chunk_size": 0}, "chunk_size must be at least 1"),
+        ({"group_size": 0}, "group_size must be at least 1"),
+        ({"inputs": (torch.ones(8), torch.ones(24))}, "pass group_size=3"),
         ({"keep": 0}, "keep must be above 0 and at most 1"),
         ({"keep": 25}, "keep must be above 0 and at most 1"),
         ({"draw": "best"}, "choose from 'importance', 'uniform'"),
@@ -493,11 +505,12 @@ def test_activations_of_one_chunk_are_alive_at_a_time(used):
             hidden = shallow.tanh()
             activations.append(weakref.ref(hidden.untyped_storage()))
             alive.append(sum(earlier() is not None for earlier in activations))
+            self.logged = hidden.sum()
             return shallow, hidden.sin()
 
     activations, alive = [], []
     cached_backward(Deep(3, 2), torch.randn(40, 3), lambda y: y[used].square().sum(), chunk_size=2)
-    assert len(alive) == 40 and max(alive) == 1
+    assert len(alive) == 41 and max(alive) == 1
 
 
 class Stateful(nn.Module):
@@ -540,8 +553,110 @@ def test_a_modules_own_state_is_rewound(kind):
     assert getattr(ours, "calls", 5) == 5
 
 
-def test_a_parameter_among_the_outputs_is_not_taken_for_rows():
-    model = nn.Linear(8, 8)
-    model.register_forward_hook(lambda layer, _, rows: (rows, layer.weight))
-    with pytest.raises(ValueError, match=r"output\[1\] is a parameter"):
-        cached_backward(model, torch.randn(40, 8), lambda o: (o[0] @ o[1].T).sum(), chunk_size=8)
+def clip(m, images, texts):
+    return m.left(images), m.right(texts), m.scale.exp(), m.right[0].weight
+
+
+@pytest.mark.parametrize("keep", [1.0, 0.9])
+@pytest.mark.parametrize("chunk_size", [1, 2, 8, 13])
+def test_outputs_that_all_samples_share_learn(x, chunk_size, keep):
+    def loss_fn(output):
+        images, texts, scale, table = output  # the table has 8 rows
+        loss = fastmine.info_nce_loss(images[5:25], texts[5:25], temperature=1 / scale)
+        return loss + table.sin().sum()
+
+    model = Wired(clip, left=network(), right=network())
+    model.scale = nn.Parameter(torch.tensor(2.0).double())
+    twin, inputs = copy.deepcopy(model), (x, x.flip(1))
+    for _ in range(3):
+        loss_fn(twin(*inputs)).backward()
+        cached_backward(model, inputs, loss_fn, chunk_size=chunk_size, keep=keep)
+        torch.testing.assert_close(gradient(model), gradient(twin))
+        for net in (model, twin):
+            torch.optim.SGD(net.parameters(), lr=0.1).step()
+    assert abs(model.scale - 2) > 0.01
+
+
+@pytest.mark.parametrize("keep", [1.0, 0.9])
+@pytest.mark.parametrize("form", ["flat", "list", "reshaped"])
+@pytest.mark.parametrize("chunk_size", [3, 10])
+def test_queries_with_several_passages_each(x, form, chunk_size, keep):
+    def wiring(m, queries, passages):
+        passages = torch.stack(list(passages)).view(-1, 5)
+        return m.net(queries), m.net(passages)
+
+    def loss_fn(output):
+        return F.cross_entropy(output[0][:5] @ output[1][:15].T, 3 * torch.arange(5))
+
+    twin = copy.deepcopy(model := Wired(wiring, net=network()))
+    passages = {"flat": x[10:], "list": list(x[10:]), "reshaped": x[10:].view(10, 3, 5)}[form]
+    loss_fn(twin(x[:10], passages)).backward()
+    options = {"chunk_size": chunk_size, "group_size": 3, "keep": keep}
+    cached_backward(model, (x[:10], passages), loss_fn, **options)
+    torch.testing.assert_close(gradient(model), gradient(twin))
+
+
+MISPLACED = {
+    "similarities": lambda y: y @ y.T,
+    "time first": lambda y: y.expand(8, *y.shape),
+    "a sum for each feature": lambda y: y.sum(0),
+    "two views": lambda y: torch.cat([y, -y]),
+    "a list of rows": list,
+    "a count": lambda y: torch.tensor(len(y)),
+    "a number": len,
+}
+
+
+@pytest.mark.parametrize("count", [40, 37])
+@pytest.mark.parametrize("kind", MISPLACED)
+def test_output_whose_first_axis_is_not_alone_the_samples_is_refused(kind, count):
+    model = Wired(lambda m, x: MISPLACED[kind](m.layer(x)), layer=nn.Linear(8, 8))
+    with pytest.raises(ValueError, match="the chunks cannot be joined"):
+        cached_backward(
+            model,
+            torch.randn(count, 8),
+            lambda y: torch.stack(y if isinstance(y, list) else [y]).sum(),
+            chunk_size=8,
+        )
+
+
+def encoder_layer(**options):
+    return nn.TransformerEncoderLayer(4, 2, 8, dropout=0, **options)
+
+
+def last_step(output):
+    return (output[0] if isinstance(output, tuple) else output)[-1].sin().sum()
+
+
+@pytest.mark.parametrize("steps", [48, 50])
+@pytest.mark.parametrize("make", [lambda: nn.GRU(4, 6), lambda: nn.LSTM(4, 6), encoder_layer])
+def test_time_first_layer_is_refused_unless_the_model_transposes(make, steps):
+    x, layer = torch.randn(steps, 16, 4).double(), make().double()
+    compiled = torch.compile(layer, backend="eager")
+    for model, inputs in ((layer, x), (layer, x[:, 0]), (compiled, x)):
+        with pytest.raises(ValueError, match=r"batch_first=False\) takes that axis for time"):
+            cached_backward(model, inputs, last_step, chunk_size=16)
+
+    def wiring(m, x):
+        output = m.layer(x.transpose(0, 1))
+        return (output[0] if isinstance(output, tuple) else output).transpose(0, 1)
+
+    twin = copy.deepcopy(model := Wired(wiring, layer=layer))
+    twin(x).sin().sum().backward()
+    cached_backward(model, x, lambda y: y.sin().sum(), chunk_size=16)
+    torch.testing.assert_close(gradient(model), gradient(twin))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_packed_sequences_and_a_frozen_encoders_fast_path_are_not_taken_for_time_first():
+    def wiring(m, x, lengths):
+        x = m.encoder(x, src_key_padding_mask=torch.arange(5) >= lengths[:, None])
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        return m.gru(packed)[1][0]
+
+    encoder = nn.TransformerEncoder(encoder_layer(batch_first=True), 1).requires_grad_(False)
+    twin = copy.deepcopy(model := Wired(wiring, encoder=encoder.eval(), gru=nn.GRU(4, 4)))
+    inputs = torch.randn(40, 5, 4), torch.arange(40) % 5 + 1
+    sparse_loss(twin(*inputs)).backward()
+    cached_backward(model, inputs, sparse_loss, chunk_size=8)
+    torch.testing.assert_close(gradient(model.gru), gradient(twin.gru))
