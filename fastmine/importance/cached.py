@@ -33,8 +33,8 @@ def cached_backward(
 
     It runs the model on each chunk in turn, keeps only the outputs, and takes the loss of them all.
     Then it runs each chunk again, with the same random numbers and buffers, and accumulates its
-    gradient. Batch statistics are each chunk's own. A parameter's hooks run once, on the sum, and
-    `DistributedDataParallel` averages once.
+    gradient. So each chunk is the model's batch, with statistics of its own. A parameter's hooks
+    run once, on the sum, and `DistributedDataParallel` averages once.
 
     A module's hooks see both runs, and also a trial of two or three samples, whose shapes show
     which tensors have the samples on their first axis. Those are joined, and one that is the same

@@ -21,6 +21,7 @@ class ChunkedForward:
     ) -> None:
         self._model, self._inputs, self._count = model, inputs, sum(map(len, chunks))
         self.history, self.stored = History(model, len(chunks) + 1), StoredTensors()
+        self._saved = _SavedTensors()
         self.history.record()
         for number, rows in enumerate(chunks):
             is_last = 0 < number == len(chunks) - 1
@@ -62,6 +63,8 @@ class ChunkedForward:
         """Runs rows of several chunks together, which the caller has stated to be independent."""
         again = tensors_by_path(self._run(rows))
         for path, first in self.output.of_rows(rows).items():
+            if not first.is_floating_point():  # rounding may change an index altogether
+                continue
             if path not in again or plainly_differ(again[path].detach(), first):
                 raise ValueError(
                     "keep below 1 states that a row's output depends on that row alone, but the "
@@ -75,24 +78,9 @@ class ChunkedForward:
 
     def _run_for_output(self, rows: Tensor) -> Run:
         """Under `no_grad` torch would take other kernels, and hide what the model has stored."""
-        # What the graph saves is freed at the end, even if the model holds on to the graph.
-        saved: list[Tensor] = []
-
-        def pack(tensor: Tensor) -> int:
-            saved.append(tensor.detach())
-            return len(saved) - 1
-
-        def unpack(number: int) -> Tensor:
-            if not saved:
-                raise RuntimeError(
-                    "a tensor with a gradient was kept from an earlier run of the model, as by "
-                    "parametrize.cached(). With cached_backward, each run must compute it anew"
-                )
-            return saved[number]
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        with self._saved.hooks:
             output = self._run(rows)
-        saved.clear()
+        self._saved.clear()
         return Run(map_leaves(lambda leaf: leaf, output), len(rows))  # a model may reuse its dict
 
     def _trial(self, rows: list[int]) -> Run:
@@ -116,3 +104,23 @@ class ChunkedForward:
             three = self._trial([0, 1, 2])
         check_sequences(layers, fewer, more)
         return three if length == 2 else two
+
+
+class _SavedTensors(list[Tensor]):
+    """Holds what graphs save, so that it can be freed even if the model holds on to a graph."""
+
+    def __init__(self) -> None:
+        pack = torch.compiler.disable(self._pack)  # or a compiled model would compile it too
+        self.hooks = torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
+
+    def _pack(self, tensor: Tensor) -> int:
+        self.append(tensor.detach())
+        return len(self) - 1
+
+    def _unpack(self, number: int) -> Tensor:
+        if not self:
+            raise RuntimeError(
+                "a tensor with a gradient was kept from an earlier run of the model, as by "
+                "parametrize.cached(). With cached_backward, each run must compute it anew"
+            )
+        return self[number]

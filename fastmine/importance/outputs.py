@@ -9,6 +9,7 @@ from .model_inputs import is_setting, take_rows
 from .nested import Path, describe, leaves, leaves_with_paths, map_leaves, map_with_paths
 
 _MISSING = object()
+_DIFFERS = "differs between chunks"
 
 
 class Run(NamedTuple):
@@ -60,6 +61,8 @@ class JoinedOutput:
             elif rows := _rows_of_each(part, first.samples, other, trial.samples, group_size):
                 # All the room is set aside at once, for the reason that `ops.joining.joined` gives.
                 self.joined[path] = part.new_empty(count, rows, *part.shape[1:])
+            elif part.shape == other.shape:
+                self._reasons[path] = _DIFFERS
             else:
                 self._reasons[path] = (
                     f"has shape {tuple(part.shape)} for {first.samples} rows and "
@@ -76,12 +79,12 @@ class JoinedOutput:
         for path in list(self.shared):
             self._check_shared(path, found.get(path, _MISSING))
         for path, whole in list(self.joined.items()):
-            part, place = found.get(path), whole[self._filled : self._filled + run.samples]
-            if reason := _mismatch(place.flatten(0, 1), part):
+            place = whole[self._filled : self._filled + run.samples].flatten(0, 1)
+            if reason := _mismatch(place, found.get(path)):
                 self._reasons[path] = reason
                 del self.joined[path]
             else:
-                place.flatten(0, 1).copy_(found[path].detach())
+                place.copy_(found[path].detach())
         self._filled += run.samples
 
     def of_rows(self, rows: Tensor) -> dict[Path, Tensor]:
@@ -117,7 +120,7 @@ class JoinedOutput:
         else:
             same = type(part) is type(first) and part == first
         if not same:
-            self._reasons[path] = "differs between chunks"
+            self._reasons[path] = _DIFFERS
             del self.shared[path]
 
 

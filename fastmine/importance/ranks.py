@@ -11,16 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 def check_ranks(model: nn.Module, chunks: int, keep: float) -> None:
     if not _has_ranks():
         return
-    from torch.distributed.fsdp import FullyShardedDataParallel  # slow to import
-
     for module in model.modules():
         if isinstance(module, DistributedDataParallel) and module.static_graph:
             raise ValueError(
                 "DistributedDataParallel cannot accumulate gradients with static_graph=True. Leave "
                 "it out, and pass find_unused_parameters=True if some parameters get no gradient"
             )
-        if isinstance(module, FullyShardedDataParallel):
-            raise TypeError("FullyShardedDataParallel is not supported; use torch's fully_shard")
     for group, device in _groups_in_step(model).items():
         if keep < 1:
             raise ValueError(
@@ -38,8 +34,10 @@ def check_ranks(model: nn.Module, chunks: int, keep: float) -> None:
 def sharded_modules(model: nn.Module) -> list[Any]:
     if not _has_ranks():
         return []
-    from torch.distributed.fsdp import FSDPModule
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel  # slow to import
 
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        raise TypeError("FullyShardedDataParallel is not supported; use torch's fully_shard")
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 

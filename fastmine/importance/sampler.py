@@ -11,7 +11,7 @@ from torch import Generator, Tensor, nn
 from ..arguments.values import check_count, check_number
 from ..backends.protocol import working_type
 from .classifier import classifier_scores
-from .model_inputs import check_model, count_rows, run_model, take_rows
+from .model_inputs import batch_statistics_layers, check_model, count_rows, run_model, take_rows
 from .nested import map_leaves
 from .replay import running_statistics_kept
 
@@ -30,8 +30,7 @@ class ImportanceSampler:
     is above `threshold`.
 
     Unlike in the paper, no score counts for less than a thousandth of the mean, so every sample can
-    be drawn. With batch normalisation the draw also shifts the statistics, which no weight undoes.
-    `state_dict()` saves τ and the batches drawn.
+    be drawn, and batch statistics are refused. `state_dict()` saves τ and the batches drawn.
 
     Args:
         model: maps rows of `inputs` to outputs, which may be nested.
@@ -99,6 +98,11 @@ class ImportanceSampler:
 
     def loss(self) -> Tensor:
         """Draws the next batch, runs the model on it, and returns the loss to back-propagate."""
+        if self.threshold < math.inf and (layers := batch_statistics_layers(self._model)):
+            raise ValueError(
+                f"layer {layers[0]!r} takes batch statistics, which a draw by importance would "
+                "bias. Use GroupNorm or LayerNorm, or put that layer in eval mode"
+            )
         active = self.active
         rows, weights = self._resample() if active else (self._uniform(self.batch_size), None)
         outputs, targets = self._forward(rows)

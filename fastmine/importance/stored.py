@@ -63,5 +63,5 @@ class StoredTensors(TorchFunctionMode):
 
 
 def _youngest_tensors() -> dict[int, Tensor]:
-    # `isinstance` would wake lazy proxies, and is slow for `Tensor`.
-    return {id(item): item for item in gc.get_objects(0) if Tensor in type(item).__mro__}
+    # `isinstance` would wake any lazy proxy.
+    return {id(item): item for item in gc.get_objects(0) if issubclass(type(item), Tensor)}

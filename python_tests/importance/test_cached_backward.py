@@ -200,6 +200,12 @@ def test_compiled_loss_beside_a_stored_tensor(x):
     torch.testing.assert_close(gradient(model), gradient(twin))
 
 
+def test_weight_that_is_cached_from_one_run_to_the_next_is_refused(x):
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(5, 4).double())
+    with nn.utils.parametrize.cached(), pytest.raises(RuntimeError, match="compute it anew"):
+        cached_backward(model, x, whole_loss, chunk_size=8)
+
+
 def test_parameters_are_never_replaced(x):
     model, seen = network(), []
     model.register_forward_hook(lambda *_: seen.extend(model.parameters()))
@@ -285,7 +291,7 @@ def test_nested_inputs_and_outputs(x, keep):
 @pytest.mark.parametrize(
     ("loss_fn", "message"),
     [
-        (lambda y: y["sides"][0].sum() + y["mean"], r"output\['mean'\] (has shape|differs)"),
+        (lambda y: y["sides"][0].sum() + y["mean"], r"output\['mean'\] differs between chunks"),
         (lambda y: 0.1 * y["mean"], "one row per sample"),
         (lambda y: 1 / y["mean"], "one row per sample"),
         (

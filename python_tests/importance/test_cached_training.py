@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -196,6 +196,11 @@ def _refusals(rank):
     ):
         with pytest.raises(ValueError, match=message):
             cached_backward(model, torch.ones(24, 5), sum, **{"chunk_size": 8} | options)
+    with pytest.raises(ValueError, match="needs whole parameters"):
+        per_sample_grad_norms(evaluated, torch.ones(24, 5), sum)
+    older = FullyShardedDataParallel(nn.Linear(5, 5), device_id=torch.device("cpu"))
+    with pytest.raises(TypeError, match="use torch's fully_shard"):
+        cached_backward(older, torch.ones(24, 5), sum, chunk_size=8)
 
 
 def _one_rank(rank):

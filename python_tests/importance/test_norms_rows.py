@@ -51,6 +51,19 @@ def with_data_replaced(x):
     return x
 
 
+def written_by_numpy(x):
+    x = x.clone()
+    array = x.detach().numpy()
+    array[:] = array[::-1].copy()
+    return x
+
+
+def logged(x):
+    x = x.flip(0)
+    print(x.tolist(), x.max().item(), x.detach().numpy())
+    return x.mul_(2.0) + torch.tensor([0.5] * 5)
+
+
 class Swapped(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -86,6 +99,7 @@ MOVES = {
     "scatter": lambda x: torch.zeros(x.shape).to(x).scatter(0, swap(x)[:, None].expand_as(x), x),
     "masked_scatter": lambda x: torch.zeros_like(x).masked_scatter(x == x, x.flip(0)),
     "a loss": lambda x: F.mse_loss(x, 2 * x, reduction="none").flip(0),
+    "logged": logged,
     "in place": lambda x: in_place(x)[0],
     "an alias": lambda x: in_place(x)[1],
     "TorchScript": scripted("x.flip([0])"),
@@ -118,6 +132,13 @@ MIXTURES = {
     "distances": lambda x: torch.cdist(x, x) @ x,
     "a mixture gathered": lambda x: (swapping(x) @ x).gather(1, x.argsort(1)),
     "NumPy": lambda x: x + torch.from_numpy(x.detach().numpy()[::-1].copy()),
+    "a mixture in NumPy": lambda x: x + torch.from_numpy((swapping(x) @ x).detach().numpy()),
+    "a write by NumPy": written_by_numpy,
+    "tolist": lambda x: x + x.new_tensor(x.tolist()[::-1]),
+    "integers": lambda x: x + torch.tensor(x.argsort(1).tolist()[::-1]),
+    "item": lambda x: x + torch.stack([torch.full([5], row[0].item()) for row in x.flip(0)]),
+    "float": lambda x: torch.stack([x[i] + float(x[i - 1, 0].detach()) for i in range(len(x))]),
+    "a list of tensors": lambda x: x + torch.tensor([[row[0]] for row in x.detach().flip(0)]),
     "an extension": lambda x: reversed_along(x, 0),
     "a function of its own": Swapped.apply,
 }

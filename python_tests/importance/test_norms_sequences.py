@@ -166,3 +166,19 @@ REFUSED = {
 def test_layer_that_cannot_be_handled_is_named(message):
     with pytest.raises(ValueError, match=message):
         per_sample_grad_norms(REFUSED[message](), torch.randn(4, 4, WIDTH), loss)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_frozen_encoder_that_would_zero_its_padding_is_refused(nested):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested).requires_grad_(False)
+    model = Wired(
+        lambda m, x, pad: m.a(m.encoder(x, None, pad)), encoder=encoder, a=nn.Linear(4, 2)
+    )
+    inputs = torch.randn(5, 3, 4).double(), torch.arange(3) > torch.arange(5)[:, None]
+    if nested:
+        with pytest.raises(ValueError, match=r"'encoder'.*enable_nested_tensor=False"):
+            per_sample_grad_norms(model.double().eval(), inputs, loss)
+    else:
+        found = per_sample_grad_norms(model.double().eval(), inputs, loss)
+        torch.testing.assert_close(found, one_at_a_time(model, inputs))

@@ -55,15 +55,29 @@ def test_scores_that_say_nothing_give_a_uniform_draw(value):
 
 
 def test_scoring_leaves_running_statistics_alone():
-    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
-    inputs, soft_targets = torch.randn(9, 3), torch.randn(9, 3).softmax(1)
+    model = nn.Sequential(nn.Linear(3, 3), nn.InstanceNorm1d(2, track_running_stats=True))
+    model.extend([nn.Flatten(), nn.Linear(6, 3)])
+    inputs, soft_targets = torch.randn(9, 2, 3), torch.randn(9, 3).softmax(1)
     sampler = ImportanceSampler(model, inputs, soft_targets, batch_size=4, threshold=0)
+    twin = copy.deepcopy(model)
     with torch.autocast("cpu"):
         sampler.loss()
         sampler.loss().backward()
-    assert sampler.by_importance[1]
-    assert model[1].num_batches_tracked == 2
-    assert model[0].weight.grad.any()
+        for rows in sampler.indices:
+            twin(inputs[rows])
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert sampler.by_importance[1] and model[0].weight.grad.any()
+
+
+def test_batch_statistics_are_refused_unless_every_draw_is_uniform():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    arguments = model, torch.randn(9, 3), torch.arange(9) % 3
+    sampler = ImportanceSampler(*arguments, batch_size=4)
+    with pytest.raises(ValueError, match="layer '1' takes batch statistics"):
+        sampler.loss()
+    assert ImportanceSampler(*arguments, batch_size=4, threshold=torch.inf).loss() > 0
+    model[1].eval()
+    assert sampler.loss() > 0
 
 
 def test_state_and_generator_resume_the_draws():

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...torch_private import in_autograd_function, version_of
-from ..nested import map_leaves
+from ..nested import leaves, map_leaves
 from .attention import dot_product_attention
 from .fused_layers import FUSED_LAYERS
 from .grad_hooks import GradHooks, in_checkpoint
@@ -40,6 +40,12 @@ _JOINING = _ELEMENTWISE | _ON_MATRICES | _CONCATENATIONS | {torch.stack}
 _EXPANSIONS = _spellings("expand expand_as broadcast_to")
 _COPIES = _spellings("contiguous clone")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_NUMBERS = "Python numbers, as from tolist() or item()"
+_READERS: dict[Any, str] = {Tensor.numpy: "NumPy", Tensor.__array__: "NumPy"} | dict.fromkeys(
+    [Tensor.tolist, Tensor.item, Tensor.__float__, Tensor.__int__], _NUMBERS
+)
+_LENDING = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+_FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 _IN_CHECKPOINT = "runs inside a checkpoint. Turn checkpointing off for this call"
 
 
@@ -67,6 +73,9 @@ class Interceptor(TorchFunctionMode):
             call = tracker.call(func, args, kwargs)
             tracker.set(output, *marks_after(call, [output], broadcast(2)))
             return output
+        if func in _FROM_LISTS:  # these read any tensors in a list as numbers
+            for tensor in tensors_in(leaves([arg for arg in args if type(arg) in (list, tuple)])):
+                tracker.note_read(tensor, _NUMBERS)
         output = func(*args, **kwargs)
         if func in _EXPANSIONS and args and tracker.get(args[0]) is SHARED:
             self._remember(output, args[0].clone())
@@ -74,8 +83,10 @@ class Interceptor(TorchFunctionMode):
             self._remember(output, origin)
         elif func == _SET_DATA:
             tracker.set(args[0], tracker.get(args[1]))
-        elif func is Tensor.numpy or func is Tensor.__array__:
-            tracker.rows_are_in_numpy |= isinstance(tracker.get(args[0]), np.ndarray)
+        elif func in _LENDING:
+            tracker.note_lent(args[0])
+        if func in _READERS:
+            tracker.note_read(args[0], _READERS[func])
         return output
 
     def _remember(self, tensor: Tensor, origin: Layer | Tensor) -> None:

@@ -1,5 +1,7 @@
 """One tracked forward pass and one backward pass."""
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +19,11 @@ from ..model_inputs import (
     without_autocast,
 )
 from ..nested import map_leaves
+from ..ranks import sharded_modules
 from ..replay import running_statistics_kept
 from .grad_hooks import GradHooks
 from .interceptor import Interceptor
+from .propagation import tensors_in
 from .total import Total
 from .tracker import Tracker
 
@@ -42,11 +46,9 @@ def per_sample_grad_norms(
 
     Tied weights and non-reentrant checkpoints work, but not attention, recurrent layers or
     broadcast parameters inside a checkpoint. Also refused are complex layers, a parametrised
-    weight, and a parameter used by `loss_fn`, an `autograd.Function` or TorchScript. Numbers that
-    come back from Python, as after `.tolist()`, count as constants, and a write that torch does
-    not know of is not seen. A frozen `TransformerEncoder` runs without its inference fast path, so
-    its padded outputs are not zeroed. Each sample's rows in a layer are padded to the most that
-    any has, so a model that loops over its samples needs memory quadratic in the batch.
+    weight, and a parameter used by `loss_fn`, an `autograd.Function` or TorchScript. Each sample's
+    rows in a layer are padded to the most that any has, so a model that loops over its samples
+    needs memory quadratic in the batch.
 
     Args:
         model: its trainable parameters must belong to linear, convolution, embedding,
@@ -63,6 +65,8 @@ def per_sample_grad_norms(
             f"per_sample_grad_norms cannot follow the samples on the {device} device; "
             "move the model and its inputs to the CPU"
         )
+    if sharded_modules(model):
+        raise ValueError("per_sample_grad_norms needs whole parameters, which FSDP has sharded")
     total = Total(weights[0], samples, backend)
     inputs = map_leaves(lambda leaf: leaf, inputs)  # a model may add its results to a dict
     torch.clear_autocast_cache()  # it may hold weights that were cast without a graph
@@ -71,6 +75,7 @@ def per_sample_grad_norms(
         running_statistics_kept(model),
         unsynchronised(model),
         without_tensor_hooks(weights),
+        _refusing_nested_tensors(model),
     ):
         tracker, hooks = Tracker(inputs, samples), GradHooks(model, weights, total)
         with Interceptor(tracker, hooks), tracker:
@@ -84,3 +89,25 @@ def per_sample_grad_norms(
                     if grad is not None:
                         total.squares += grad.to_dense().abs().to(total.squares).square().sum()
     return total.squares.sqrt_()
+
+
+def _refusing_nested_tensors(model: nn.Module) -> contextlib.ExitStack:
+    """A frozen `TransformerEncoder` zeroes its padding, but not while its functions are watched."""
+
+    def check(name: str, encoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = dict(zip(("src", "mask", "src_key_padding_mask"), args, strict=False)) | kwargs
+        first = encoder.layers[0]
+        trains = any(t.requires_grad for t in (*tensors_in(given.values()), *first.parameters()))
+        padded = given.get("src_key_padding_mask") is not None
+        if padded and not (first.training or (trains and torch.is_grad_enabled())):
+            raise ValueError(
+                f"per_sample_grad_norms cannot follow the nested tensors of {name!r}, a frozen "
+                "TransformerEncoder in eval mode. Build it with enable_nested_tensor=False"
+            )
+
+    hooks = contextlib.ExitStack()
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.TransformerEncoder) and layer.use_nested_tensor:
+            hook = functools.partial(check, name)
+            hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+    return hooks
