@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..arguments.values import FLOAT_TYPES
-from ..backends.protocol import Metric
 from ..ops.dispatch import float64_device
 from ..torch_private import func_transform_is_running
 
@@ -77,16 +76,12 @@ def parsed(parse: Callable[..., Any], *options: Any) -> Any:
         raise Unfusable(f"for the kernel, {error}") from None
 
 
-def cosine_metric(rows: Tensor, refs: Tensor) -> Metric:
-    """1 − cos is accurate for close rows, but only a dot product keeps a cosine of 0 exact.
-
-    Sparse rows and zero rows have many such cosines, which tie with each other and with a margin
-    of 0. A column that is nowhere zero rules them out, and the first is usually one.
-    """
-    for columns in (slice(1), slice(None)):
-        if (rows[:, columns].all(0) & refs[:, columns].all(0)).any():
-            return "cosine"
-    return "dot"
+def keep_nan(loss: Tensor, *sides: Tensor | None) -> Tensor:
+    """NaN if any row is not finite. The reducers drop NaN terms, but not their NaN gradients."""
+    for rows in sides:
+        if rows is not None:
+            loss = loss + (rows.detach() * 0).sum().to(loss.dtype)
+    return loss
 
 
 def label_bits(labels: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from ..ops.objective import Objective
 from ..stats import read_stats
 from ..torch_private import EditsLoadedState
 from .passthrough import pass_through
-from .paths import FUSED, Path, ReportsPath, Unfusable, cosine_metric, label_bits, plain_number
+from .paths import FUSED, Path, ReportsPath, Unfusable, label_bits, plain_number
 from .ranking import ranking_loss
 
 if TYPE_CHECKING:
@@ -50,11 +50,11 @@ __all__ = [
 _DISTANCES = original.BatchHardTripletLossDistanceFunction
 
 
-def _metric(distance: Any, rows: Tensor) -> Metric:
+def _metric(distance: Any) -> Metric:
     if distance is _DISTANCES.euclidean_distance:
         return "euclidean"
     if distance is _DISTANCES.cosine_distance:
-        return cosine_metric(rows, rows)  # "dot" leaves out the 1, which cancels in a triplet
+        return "cosine"
     if isinstance(distance, functools.partial) and distance.func is _DISTANCES.euclidean_distance:
         return "squared" if distance.keywords.get("squared") else "euclidean"
     raise Unfusable(f"distance_metric {getattr(distance, '__name__', distance)} has no kernel")
@@ -80,12 +80,7 @@ def _batch_hard(batch: Batch, margin: float, soft: bool = False) -> Tensor:
     own = [row if sizes[label] > 1 else -1 for row, label in enumerate(classes)]
     own_rows = torch.tensor(own, device=rows.device)
     both = batch._replace(refs=rows, ref_labels=labels, self_indices=own_rows)
-    loss = fused_loss(both, Objective(rule))[0]
-    if batch.metric == "dot":  # a zero row's cosine with itself is 0, which hides its g of 1
-        lengths = torch.linalg.vector_norm(rows.detach(), 1, dim=1).tolist()
-        if zero_rows := sum(row < 0 and not size for row, size in zip(own, lengths, strict=True)):
-            loss = loss + zero_rows * (_cost(rule, 1.0) - _cost(rule, 0.0)) / len(own)
-    return loss
+    return fused_loss(both, Objective(rule))[0]
 
 
 def _batch_soft(batch: Batch, margin: float) -> Tensor:
@@ -97,10 +92,7 @@ def _batch_semihard(batch: Batch, margin: float) -> Tensor:
     if read_stats(report).mined:
         return loss
     # With no negative at all, the original takes d(a, n) = 0.
-    zero = -1.0 if batch.metric == "dot" else 0.0
-    positives = PairRule(
-        positive_margin=zero - margin, power=1, weight=1.0, negatives_within=-math.inf
-    )
+    positives = PairRule(positive_margin=-margin, power=1, weight=1.0, negatives_within=-math.inf)
     return fused_loss(batch, Objective(positives))[0]
 
 
@@ -152,7 +144,7 @@ class _FusedBatchLoss(ReportsPath, EditsLoadedState):
             self._require_fusable(rows)
             if labels.numel() != len(rows):
                 raise Unfusable("there is not one label per row")
-            metric, margin = _metric(self.distance_metric, rows), plain_number("margin", margin)
+            metric, margin = _metric(self.distance_metric), plain_number("margin", margin)
             classes = label_bits(labels) if labels.is_floating_point() else labels
         except Unfusable as reason:
             self._took(Path(False, str(reason)))
@@ -161,7 +153,7 @@ class _FusedBatchLoss(ReportsPath, EditsLoadedState):
         if classes.dim() != 1:
             classes = classes.reshape(-1)
         return fused(
-            labelled_batch(rows, classes, None, None, None, metric, metric in ("dot", "cosine")),
+            labelled_batch(rows, classes, None, None, None, metric, metric == "cosine"),
             margin,
         )
 

@@ -12,7 +12,7 @@ from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
 from pytorch_metric_learning.utils import common_functions, loss_and_miner_utils
 
-from fastmine.compat.pml import listing, losses, miners
+from fastmine.compat.pml import losses, miners, strips
 
 from .comparing import assert_same, batches, random_batch
 
@@ -316,8 +316,8 @@ def test_triplets_after_the_multi_similarity_miner_match(
     ],
 )
 def test_lists_made_in_strips_match(monkeypatch, miner, name, in_memory):
-    monkeypatch.setattr(listing, "_STRIP_ENTRIES", 1)
-    monkeypatch.setattr(listing, "_STRIP_ROWS", 7)
+    monkeypatch.setattr(strips, "_STRIP_ENTRIES", 1)
+    monkeypatch.setattr(strips, "_STRIP_ROWS", 7)
     rows, labels = random_batch(23, 3, 4)
 
     def run(loss_library, miner_library):

@@ -13,7 +13,7 @@ from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
 from pytorch_metric_learning.utils import common_functions
 
-from fastmine.compat.pml import listing, losses, miners
+from fastmine.compat.pml import losses, miners, strips
 from fastmine.compat.pml.selections import Selection
 
 from .comparing import assert_same, batches, random_batch, value_and_gradients
@@ -77,7 +77,7 @@ def comparable():
 
 
 def in_strips(wanted):
-    return mock.patch.multiple(listing, _STRIP_ENTRIES=1, _STRIP_ROWS=4 if wanted else 99)
+    return mock.patch.multiple(strips, _STRIP_ENTRIES=1, _STRIP_ROWS=4 if wanted else 99)
 
 
 def classifiers(name, classes=3, width=4, **options):
@@ -141,13 +141,13 @@ def test_anchors_that_lack_a_side_count_as_in_the_original(name, reducer, labels
 
 @settings(max_examples=50)
 @given(SETUPS, FUSED_REDUCERS, one_of(6, 40), st.integers(0, 999), st.booleans())
-def test_listed_pairs_match_with_repeats_and_in_strips(setup, reducer, size, seed, strips):
+def test_listed_pairs_match_with_repeats_and_in_strips(setup, reducer, size, seed, cut):
     torch.manual_seed(seed)
     rows, (p, n) = random_batch(size, 5, 1)[0], (torch.randint(size // 2, (k,)) for k in (20, 9))
     # Positives are even rows and negatives odd ones, and some are counted from the end.
     pairs = torch.randint(size, p.shape), 2 * p - size, torch.randint(size, n.shape), 2 * n + 1
     (ours, _), (theirs, _) = both(setup[0], None, setup[1], reducer)
-    with in_strips(strips):
+    with in_strips(cut):
         assert_same(
             *(lambda x, y, loss=loss: loss(x, None, pairs, y) for loss in (ours, theirs)),
             rows,
@@ -166,7 +166,7 @@ def test_pairs_are_mined_in_strips_and_not_listed(name, miner):
 
 @settings(max_examples=30)
 @given(SETUPS, MEMORY_MINERS, st.integers(10, 20), st.booleans(), st.booleans())
-def test_memory_matches_as_it_fills_and_wraps(setup, miner, slots, masked, strips):
+def test_memory_matches_as_it_fills_and_wraps(setup, miner, slots, masked, cut):
     ours, theirs = (
         library.CrossBatchMemory(inner, 4, slots, mining)
         for library, (inner, mining) in zip(
@@ -179,7 +179,7 @@ def test_memory_matches_as_it_fills_and_wraps(setup, miner, slots, masked, strip
         return lambda x: sum(memory(x[i::4], LABELS[i::3][:6], None, mask) for i in (0, 1, 2, 0))
 
     rows = random_batch(24, 4, 1, seed=slots)[0]
-    with comparable(), in_strips(strips):
+    with comparable(), in_strips(cut):
         assert_same(four_steps(ours), four_steps(theirs), rows)
     assert ours.last_path.fused
 
@@ -214,7 +214,7 @@ def test_classifiers_match(batch, loss, miner, reducer):
 def test_defaults_match_in_float32_and_autocast_changes_nothing(name, miner):
     rows, labels = random_batch(24, 4, 3, dtype=torch.float32)
     ours, theirs = (
-        step(loss, miner and getattr(library, miner)(), labels)
+        step(loss.float(), miner and getattr(library, miner)(), labels)
         for loss, library in zip(pair_of(name), (miners, their_miners), strict=True)
     )
     assert_same(ours, theirs, rows, tolerance=1e-4)
@@ -285,14 +285,35 @@ def test_what_a_subclass_redefines_is_used():
 
 
 @each_classifier
-def test_the_weight_is_drawn_stored_and_cast_as_the_originals(name):
+def test_the_weight_is_drawn_and_stored_as_the_originals(name):
     def used(library):
         torch.manual_seed(0)
         loss = getattr(library, name)(3, 4)
-        loss(ROWS, LABELS).backward()
-        return loss.state_dict(), loss.W.grad, loss.get_logits(ROWS)
+        loss(ROWS.float(), LABELS).backward()
+        return loss.state_dict(), loss.W.grad, loss.get_logits(ROWS.float())
 
     torch.testing.assert_close(used(losses), used(their_losses), check_stride=True)
+
+
+@each_classifier
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("autocast", [True, False])
+def test_the_weight_keeps_its_type_and_learns_from_rows_of_another(name, dtype, fused, autocast):
+    torch.manual_seed(0)
+    loss, rows = getattr(losses, name)(num_classes=3, embedding_size=4), ROWS.to(dtype)
+    if not fused:
+        loss.distance.register_forward_hook(lambda *_: None)
+    (weight,) = loss.parameters()
+    before, optimizer = weight.detach().clone(), torch.optim.Adam([weight], 1e-4)
+    for _ in range(5):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", enabled=autocast):
+            value = loss(rows, LABELS)
+        value.backward()
+        optimizer.step()
+    assert loss.last_path.fused == fused and loss.get_logits(rows).shape == (18, 3)
+    assert weight.dtype == torch.float32 and (weight != before).all()
 
 
 @each_classifier

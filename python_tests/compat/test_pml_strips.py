@@ -8,7 +8,8 @@ from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
 from torch.utils.checkpoint import checkpoint
 
-from fastmine.compat.pml import listing, losses, miners, similarities
+from fastmine.compat.pml import losses, miners, strip_sums
+from fastmine.compat.pml import strips as strip_sizes
 
 LABELS = torch.arange(24) % 4
 
@@ -16,7 +17,7 @@ LABELS = torch.arange(24) % 4
 @pytest.fixture(autouse=True)
 def strips(monkeypatch):
     """A weak reference to each strip's distances. No strip may outlive the next one's start."""
-    made, make = [], similarities.distance_matrix
+    made, make = [], strip_sums.distance_matrix
 
     def recorded(*arguments):
         assert all(earlier() is None for earlier in made)
@@ -24,9 +25,9 @@ def strips(monkeypatch):
         made.append(weakref.ref(matrix.untyped_storage()))
         return matrix
 
-    monkeypatch.setattr(listing, "_STRIP_ENTRIES", 1)
-    monkeypatch.setattr(listing, "_STRIP_ROWS", 5)
-    monkeypatch.setattr(similarities, "distance_matrix", recorded)
+    monkeypatch.setattr(strip_sizes, "_STRIP_ENTRIES", 1)
+    monkeypatch.setattr(strip_sizes, "_STRIP_ROWS", 5)
+    monkeypatch.setattr(strip_sums, "distance_matrix", recorded)
     return made
 
 

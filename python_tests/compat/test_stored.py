@@ -1,9 +1,12 @@
 """Drop-ins that were used for a step and then pickled whole."""
 
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
+
+from fastmine.compat.pml import miners
 
 
 @pytest.fixture
@@ -25,6 +28,13 @@ def test_losses_and_miners_that_0_3_0_pickled_go_on(stored):
         before, mined = counts(miner), miner and miner(rows, labels)
         assert loss(rows, labels, mined).item() == pytest.approx(step["value"], rel=1e-5)
         assert before == counts(miner)
+
+
+def test_a_used_miner_is_pickled_with_its_counts_but_without_its_batch():
+    miner = miners.MultiSimilarityMiner()
+    miner(torch.randn(64, 64), torch.arange(64) % 4)
+    pickled = pickle.dumps(miner)
+    assert counts(pickle.loads(pickled)) == counts(miner) and len(pickled) < 64 * 64
 
 
 def test_text_losses_that_0_3_0_pickled_go_on(stored):

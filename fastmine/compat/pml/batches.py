@@ -7,12 +7,14 @@ from pytorch_metric_learning.distances import CosineSimilarity, DotProductSimila
 from torch import Tensor
 
 from ...arguments.batches import labelled_batch
-from ...backends.protocol import Batch, Metric
+from ...backends.protocol import Batch, Metric, working_type
 from ...torch_private import has_forward_hooks
-from ..paths import Unfusable, cosine_metric, label_bits
+from ..paths import Unfusable, label_bits
 
 Geometry = tuple[Metric, bool]  # the metric, and whether rows are normalised
 Number = TypeVar("Number", float, Tensor)
+
+_ROUNDINGS = 8  # of the working type, by which the distance of orthogonal rows may miss 1
 
 # By exact class, since a subclass may compute anything, and by power.
 _METRICS: dict[tuple[type, Any], Metric] = {
@@ -29,14 +31,11 @@ def geometry_of(distance: Any) -> Geometry:
     if metric is not None and distance.p == 2:
         if has_forward_hooks(distance):
             raise Unfusable("the distance has a forward hook")
-        return metric, bool(distance.normalize_embeddings)
+        normalize = bool(distance.normalize_embeddings)
+        # Unlike a dot product, 1 − cos tells close rows apart.
+        return "cosine" if metric == "dot" and normalize else metric, normalize
     options = f"(p={distance.p}, power={distance.power})" if (kind, 1) in _METRICS else ""
     raise Unfusable(f"the distance {kind.__name__}{options} has no kernel")
-
-
-def geometry_for(distance: Any, rows: Tensor, refs: Tensor) -> Geometry:
-    geometry = geometry_of(distance)
-    return (cosine_metric(rows, refs), True) if geometry == ("dot", True) else geometry
 
 
 def is_similarity(batch: Batch) -> bool:
@@ -46,6 +45,17 @@ def is_similarity(batch: Batch) -> bool:
 def converted(batch: Batch, value: Number) -> Number:
     """The kernels' distance for the library's distance or similarity, or the other way round."""
     return int(batch.metric == "cosine") - value if is_similarity(batch) else value
+
+
+def limit_of(batch: Batch, value: float, upwards: bool) -> float:
+    """The kernels' distance for a limit of the library's, moved off the cosine of 0.
+
+    Many pairs of sparse rows have that cosine exactly, but their 1 − cos is 1 only up to rounding.
+    """
+    if batch.metric != "cosine" or value != 0:
+        return converted(batch, value)
+    rounding = _ROUNDINGS * torch.finfo(working_type(batch.rows)).eps
+    return 1 + rounding if upwards else 1 - rounding
 
 
 def batch_from_labels(

@@ -1,5 +1,6 @@
 """ArcFace and CosFace on the softmax kernel, with the library's D×C weight `W`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,18 +19,42 @@ from ..paths import FUSED, Path, Unfusable, parsed
 from . import records
 from .batches import geometry_of
 from .indices_tuple import index_columns
+from .lazy_tuple import MinedTuple
 from .loss_base import FusedLoss
+from .selections import Selection
+from .strips import strips
 from .terms import Term
 
-_WEIGHTED = Path(True, "on listed indices: they weight the rows")
+_WEIGHTED = Path(True, "the mined indices weight the rows")
 
 
 def _shares(indices: Any, batch: Batch) -> Tensor:
     """How often each row is listed, over the largest such count; all 1 for an empty list."""
     rows = batch.rows
-    columns = [column.bincount(minlength=rows.shape[0]) for column in index_columns(indices, batch)]
-    counts = torch.stack(columns).sum(0).to(working_type(rows))
+    if isinstance(indices, MinedTuple) and indices.selection.fits(batch):
+        columns: Sequence[Tensor] | None = indices.selection.short_list()
+    else:
+        columns = index_columns(indices, batch)
+    if columns is None:
+        counts = _counts_in_strips(indices.selection)
+    else:
+        counts = torch.stack([column.bincount(minlength=len(rows)) for column in columns]).sum(0)
+    counts = counts.to(working_type(rows))
     return counts / counts.max() if counts.any() else counts + 1
+
+
+def _counts_in_strips(selection: Selection) -> Tensor:
+    rows = selection.batch.rows
+    counts = rows.new_zeros(len(rows), dtype=torch.int64)
+    for strip in strips(selection.batch):
+        mined = selection.mine(strip)
+        repeats = mined.positive_counts().long()
+        counts.index_add_(0, mined.anchors + strip.start, repeats)
+        counts.index_add_(0, mined.positives, repeats)
+        counts += mined.negatives.sum(0).long()
+        if selection.width == 4:  # a triplet names its anchor only once
+            counts[strip] += mined.negatives.sum(1).long()
+    return counts
 
 
 class _FusedClassifierLoss(FusedLoss):
@@ -48,7 +73,7 @@ class _FusedClassifierLoss(FusedLoss):
         term = Term(self._reducer_of("loss"))
         if term.is_bounded:
             term.refuse()
-        if geometry_of(self.distance) != ("dot", True):
+        if geometry_of(self.distance) != ("cosine", True):
             raise Unfusable("the distance is not the cosine")
         self._require_plain_cross_entropy()
         rule = parsed(type(self)._parse, self.margin, self.scale).objective.rule
@@ -74,6 +99,20 @@ class _FusedClassifierLoss(FusedLoss):
         penalties: dict[str, Any] = {}
         self.add_weight_regularization_to_loss_dict(penalties, weight)
         return self._with_penalties(loss, penalties, rows, labels)
+
+    def cast_types(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Only moves the weight. Rounded to the rows' type, it would lose every small update."""
+        super().cast_types(self.W.dtype, device)
+
+    def compute_loss(
+        self, embeddings: Tensor, labels: Any, indices_tuple: Any, ref_emb: Any, ref_labels: Any
+    ) -> dict[str, Any]:
+        rows = embeddings.to(self.W.dtype)
+        refs = rows if ref_emb is embeddings else ref_emb
+        return super().compute_loss(rows, labels, indices_tuple, refs, ref_labels)
+
+    def get_logits(self, embeddings: Tensor) -> Tensor:
+        return super().get_logits(embeddings.to(self.W.dtype))
 
     def _require_plain_cross_entropy(self) -> None:
         """Label smoothing and class weights are set by putting another module in its place."""

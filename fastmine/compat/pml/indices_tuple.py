@@ -10,6 +10,7 @@ from torch import Tensor
 from ...backends.protocol import Batch
 from ...ops.recording import is_traced
 from ..paths import Unfusable
+from .strips import runs
 
 
 def index_columns(indices: Any, batch: Batch) -> list[Tensor]:
@@ -53,6 +54,11 @@ def with_pairs(batch: Batch, anchors: Tensor, others: Tensor, positive: bool) ->
     return with_listed(batch, anchors, others, anchors.new_full((), positive).expand_as(anchors))
 
 
+def joined_length(pairs: Sequence[Tensor], anchors: int) -> int:
+    a1, _, a2, _ = pairs
+    return int(a2.bincount(minlength=anchors)[a1].sum())
+
+
 def join_on_anchors(pairs: Sequence[Tensor], anchors: int) -> tuple[Tensor, ...]:
     """Every positive pair with every negative pair of its anchor, without comparing them all."""
     a1, p, a2, n = pairs
@@ -63,9 +69,5 @@ def join_on_anchors(pairs: Sequence[Tensor], anchors: int) -> tuple[Tensor, ...]
     if (a2[1:] < a2[:-1]).any():
         n = n[a2.argsort(stable=True)]
     negatives = a2.bincount(minlength=anchors)
-    sizes = negatives[a1]
-    pair = torch.repeat_interleave(sizes)
-    # A pair's run of triplets ends with the last negative of its anchor.
-    places = (negatives.cumsum(0)[a1] - sizes.cumsum(0)).index_select(0, pair)
-    places += torch.arange(len(places), device=places.device)
+    pair, places = runs(negatives[a1], negatives.cumsum(0)[a1])
     return a1.index_select(0, pair), p.index_select(0, pair), n.index_select(0, places)

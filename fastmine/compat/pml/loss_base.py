@@ -1,6 +1,6 @@
 """What the fused losses share: the call's arguments, the choice of path, and the way back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,25 +13,32 @@ from torch import Tensor
 from ...arguments.batches import unlabelled_batch
 from ...backends.protocol import Batch
 from ...torch_private import has_forward_hooks
-from ..paths import FUSED, Path, ReportsPath, Unfusable
+from ..paths import FUSED, Path, ReportsPath, Unfusable, keep_nan
 from . import records
-from .batches import batch_from_labels, geometry_for
+from .batches import batch_from_labels, geometry_of
 from .indices_tuple import index_columns
 from .lazy_tuple import MinedTuple
 from .selections import EVERY_PAIR, Pairs, Selection
+from .strip_sums import Strip
+from .strips import Mined
 from .terms import Term
 
+Miner = Callable[[Strip], Mined]
 
-def keep_nan(loss: Tensor, *sides: Tensor | None) -> Tensor:
-    """NaN if any row is not finite. The reducers drop NaN terms, but not their NaN gradients."""
-    for rows in sides:
-        if rows is not None:
-            loss = loss + (rows.detach() * 0).sum().to(loss.dtype)
-    return loss
+
+def strip_miner(selection: Selection, batch: Batch) -> Miner:
+    """Mines a loss's strips, on the loss's own distances if those are the miner's too."""
+    shared = selection.obstacle(batch) is None
+
+    def mine(strip: Strip) -> Mined:
+        mined = selection.mine(strip.anchors, strip.d.detach() if shared else None)
+        return mined._replace(negatives=mined.negatives.to(strip.d.dtype))
+
+    return mine
 
 
 class FusedLoss(ReportsPath, BaseMetricLossFunction):
-    """A subclass says how to apply a selection's rule, and how to score listed indices."""
+    """A subclass says how to apply a selection's rule, and how to score lists and strips."""
 
     _term_names: tuple[str, ...]
 
@@ -43,6 +50,13 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
 
     def _score_listed(self, batch: Batch, columns: Sequence[Tensor], terms: list[Term]) -> Tensor:
         raise NotImplementedError
+
+    def _score_strips(self, batch: Batch, mine: Miner, terms: list[Term]) -> Tensor:
+        raise NotImplementedError
+
+    def _short_list(self, selection: Selection) -> Sequence[Tensor] | None:
+        """The indices for `_score_listed`, or None to score strips instead."""
+        return selection.short_list()
 
     def _drawn_indices(self, labels: Tensor, ref_labels: Tensor | None, terms: list[Term]) -> Any:
         """What stands in for a missing `indices_tuple`; None for everything."""
@@ -78,7 +92,7 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
     def _fused(self, rows: Tensor, labels: Any, indices: Any, refs: Any, ref_labels: Any) -> Tensor:
         self._require_fusable(*((rows,) if refs is None else (rows, refs)))
         distance = self.distance
-        geometry = geometry_for(distance, rows, rows if refs is None else refs)
+        geometry = geometry_of(distance)
         terms = [Term(self._reducer_of(name)) for name in self._term_names]
         common_functions.check_shapes(rows, labels)
         common_functions.labels_or_indices_tuple_required(labels, indices)
@@ -117,7 +131,10 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
             if self._has_rule_for(selection) and not (obstacle := selection.obstacle(batch)):
                 ruled = selection.batch._replace(rows=batch.rows, refs=batch.refs)
                 return self._apply_rule(ruled, selection, terms), FUSED
-            columns = indices.selection.trusted_columns(batch)
+            selection = indices.selection
+            if selection.fits(batch) and (columns := self._short_list(selection)) is None:
+                loss = self._score_strips(batch, strip_miner(selection, batch), terms)
+                return loss, Path(True, f"in strips of the matrix: {obstacle}")
         loss = self._score_listed(batch, columns or index_columns(indices, batch), terms)
         return loss, Path(True, f"on listed indices: {obstacle}")
 

@@ -1,7 +1,7 @@
 """pytorch-metric-learning's losses. Eight and the memory are fused; the others pass through."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,14 +13,16 @@ from torch import Tensor
 from ...backends.protocol import Batch, PairRule, TripletRule
 from ..passthrough import pass_through
 from ..paths import plain_number
-from .batches import converted
+from .batches import limit_of
 from .classifier_losses import ArcFaceLoss, CosFaceLoss
 from .draws import draw_triplets
-from .indices_tuple import join_on_anchors, with_listed, with_pairs
-from .loss_base import FusedLoss, FusedPairLoss
+from .indices_tuple import join_on_anchors, joined_length, with_listed, with_pairs
+from .loss_base import FusedLoss, FusedPairLoss, Miner
 from .memory import CrossBatchMemory
 from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Pairs, Selection, one_side
 from .softmax_losses import CircleLoss, MultiSimilarityLoss, NTXentLoss, SupConLoss
+from .strip_hinges import contrastive_costs, triplet_costs
+from .strip_sums import Costs, Strip, sum_over_strips
 from .terms import Term
 
 if TYPE_CHECKING:
@@ -73,6 +75,27 @@ class TripletMarginLoss(FusedLoss, original.TripletMarginLoss):
         triplets = columns if len(columns) == 3 else join_on_anchors(columns, len(batch.rows))
         return terms[0].compute(with_listed(batch, *triplets), rule)[0]
 
+    def _short_list(self, selection: Selection) -> Sequence[Tensor] | None:
+        if selection.width == 3:  # in strips, each positive of these takes a whole row
+            return selection.short_list(
+                selection.short_length(share=len(selection.batch.references))
+            )
+        columns = selection.short_list()
+        if columns is None or columns[0] is columns[2]:
+            return columns
+        length = joined_length(columns, len(selection.batch.rows))
+        return columns if length <= selection.short_length() else None
+
+    def _score_strips(self, batch: Batch, mine: Miner, terms: list[Term]) -> Tensor:
+        (term,), rule = terms, self._rule(EVERY_TRIPLET)
+        if term.high < math.inf or (term.low and rule.soft):
+            term.refuse()
+
+        def score(strip: Strip, rule: TripletRule) -> Iterator[Costs]:
+            return triplet_costs(strip, mine(strip), rule, term.low)
+
+        return sum_over_strips(batch, rule, score).reduced(terms, batch)
+
     def _drawn_indices(self, labels: Tensor, ref_labels: Tensor | None, terms: list[Term]) -> Any:
         if self.triplets_per_anchor == "all":
             return None
@@ -110,10 +133,13 @@ class ContrastiveLoss(FusedPairLoss, original.ContrastiveLoss):
     )
     _term_names = ("pos_loss", "neg_loss")
 
+    def _rule(self, batch: Batch) -> PairRule:
+        positive = limit_of(batch, plain_number("pos_margin", self.pos_margin), upwards=True)
+        negative = limit_of(batch, plain_number("neg_margin", self.neg_margin), upwards=False)
+        return PairRule(positive_margin=positive, margin=negative, power=1, weight=1.0)
+
     def _rules(self, batch: Batch, limits: Limits) -> list[PairRule]:
-        positive = converted(batch, plain_number("pos_margin", self.pos_margin))
-        negative = converted(batch, plain_number("neg_margin", self.neg_margin))
-        rule = PairRule(positive_margin=positive, margin=negative, power=1, weight=1.0)
+        rule = self._rule(batch)
         return [one_side(rule, limits, positives) for positives in (True, False)]
 
     def _has_rule_for(self, selection: Selection) -> bool:
@@ -132,6 +158,16 @@ class ContrastiveLoss(FusedPairLoss, original.ContrastiveLoss):
         positive, _ = terms[0].compute(with_pairs(batch, a1, p, True), rules[0])
         negative, _ = terms[1].compute(with_pairs(batch, a2, n, False), rules[1])
         return positive + negative
+
+    def _score_strips(self, batch: Batch, mine: Miner, terms: list[Term]) -> Tensor:
+        for term in terms:
+            if term.high < math.inf:
+                term.refuse()
+
+        def score(strip: Strip, rule: PairRule) -> Iterator[Costs]:
+            return contrastive_costs(strip, mine(strip), rule, [term.low for term in terms])
+
+        return sum_over_strips(batch, self._rule(batch), score, len(terms)).reduced(terms, batch)
 
 
 pass_through(original, globals())

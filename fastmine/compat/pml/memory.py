@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...torch_private import EditsLoadedState, has_forward_hooks
 from ..paths import Path, Unfusable
-from .batches import batch_from_labels, geometry_for
+from .batches import batch_from_labels, geometry_of
 from .lazy_tuple import MinedTuple
 from .loss_base import FusedLoss
 from .miners import FusedMiner
@@ -74,7 +74,7 @@ class CrossBatchMemory(EditsLoadedState, original.CrossBatchMemory):
         miner, loss = self.miner, self.loss
         if miner is None and isinstance(loss, FusedLoss):
             loss._require_fusable(sides[0], sides[2])
-            geometry = geometry_for(loss.distance, sides[0], sides[2])
+            geometry = geometry_of(loss.distance)
             return MinedTuple(Pairs(batch_from_labels(*sides, geometry, own_rows), EVERY_PAIR))
         if not isinstance(miner, FusedMiner) or _adds_steps(miner):
             raise Unfusable

@@ -12,7 +12,7 @@ from ...backends.protocol import Batch, Pick
 from ..passthrough import pass_through
 from ..paths import FUSED, Path, ReportsPath, Unfusable, plain_number
 from . import records
-from .batches import batch_from_labels, converted, geometry_for, is_similarity
+from .batches import batch_from_labels, geometry_of, is_similarity, limit_of
 from .lazy_tuple import MinedTuple
 from .selections import Band, Overlap, Pairs, Picks, Selection
 
@@ -57,6 +57,11 @@ class FusedMiner(ReportsPath, original.BaseMiner):
     def _select(self, batch: Batch) -> Selection:
         raise NotImplementedError
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With plain counts, so that no copy of the last batch is stored."""
+        counts = [name for name, value in vars(self).items() if isinstance(value, Selection)]
+        return super().__getstate__() | {name: getattr(self, name) for name in counts}
+
     def select(
         self,
         rows: Tensor,
@@ -69,7 +74,7 @@ class FusedMiner(ReportsPath, original.BaseMiner):
         """Mines on the kernels, without each anchor's row in `own_rows`, or raises `Unfusable`."""
         self._require_fusable(rows, refs)
         distance = self.distance
-        geometry = geometry_for(distance, rows, refs)
+        geometry = geometry_of(distance)
         batch = batch_from_labels(rows, labels, refs, ref_labels, geometry, own_rows)
         if copy_refs and batch.refs is not None and batch.ref_labels is not None:
             batch = batch._replace(refs=refs.detach().clone(), ref_labels=batch.ref_labels.clone())
@@ -145,8 +150,8 @@ class PairMarginMiner(FusedMiner, original.PairMarginMiner):
     _bypassed = ("set_stats",)
 
     def _select(self, batch: Batch) -> Selection:
-        beyond = converted(batch, plain_number("pos_margin", self.pos_margin))
-        within = converted(batch, plain_number("neg_margin", self.neg_margin))
+        beyond = limit_of(batch, plain_number("pos_margin", self.pos_margin), upwards=True)
+        within = limit_of(batch, plain_number("neg_margin", self.neg_margin), upwards=False)
         if self.collect_stats:
             records.record_pair_means(self, batch)
         return Pairs(batch, (beyond, within))
@@ -187,7 +192,8 @@ class BatchEasyHardMiner(FusedMiner, original.BatchEasyHardMiner):
         if allowed is not None:
             low, high = float(allowed[0]), float(allowed[1])
             if is_similarity(batch):
-                low, high = converted(batch, high), converted(batch, low)
+                low, high = high, low
+            low, high = limit_of(batch, low, upwards=False), limit_of(batch, high, upwards=True)
         return Pick((strategy != self.EASY) == positive, low, high, strategy == self.SEMIHARD)
 
     def _select(self, batch: Batch) -> Selection:

@@ -3,7 +3,6 @@
 import functools
 import math
 import sys
-from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
@@ -20,12 +19,24 @@ from ...backends.protocol import (
 )
 from ...ops import search
 from ...ops.cosine import has_zero_row
+from ...ops.distances import distance_matrix
 from ...ops.loss import inspect_loss
 from ...ops.objective import Objective
 from ...stats import Stats, read_stats
 from ...torch_private import outside_func_transforms
 from .batches import is_similarity
-from .listing import Bounds, Columns, bounded_pairs, every_pair, few_triplets
+from .listing import Columns, every_pair, few_triplets
+from .strips import (
+    Bounds,
+    Mined,
+    anchors_of,
+    count_marks,
+    marked,
+    mine_band,
+    mine_every_pair,
+    mine_within,
+    strips,
+)
 
 Limits = tuple[float, float]  # PairRule's positives_beyond and negatives_within
 EVERY_PAIR: Limits = (-math.inf, math.inf)
@@ -33,6 +44,9 @@ EVERY_TRIPLET = TripletRule("band")
 
 # The miners' names for the lengths of their results, and the column that has each length.
 _COUNTS = {"num_triplets": 0, "num_pos_pairs": 0, "num_neg_pairs": 2}
+# A short list has this many entries for each anchor and each reference, or else that many in all.
+_ENTRIES_PER_ROW, _ENTRIES = 128, 2**21
+_TINY_LIST = 2**14  # which is quicker than a strip of any size
 
 
 def stats_of(batch: Batch, rule: Rule) -> Stats:
@@ -59,7 +73,7 @@ def _same_values(kept: Tensor | None, given: Tensor | None) -> bool:
     return kept.device == given.device and torch.equal(kept, given)
 
 
-class Selection(ABC):
+class Selection:
     """The batch is a copy, so the indices stay those of the moment of mining."""
 
     width = 3  # (a, p, n), or 4 for (a1, p, a2, n)
@@ -72,22 +86,56 @@ class Selection(ABC):
         self.expanded: Columns | None = None
         self.totals: dict[str, LossSums] = {}  # those that a loss left behind, by name in _COUNTS
 
-    @abstractmethod
-    def _list(self) -> Columns: ...
+    def mine(self, strip: slice, d: Tensor | None = None) -> Mined:
+        """What is kept of some anchors' pairs. `d` may hold their distances already."""
+        if self.bounds is None:
+            return mine_every_pair(self.batch, strip)
+        return mine_within(self.batch, strip, self._distances(strip, d), self.bounds)
+
+    def _distances(self, strip: slice, known: Tensor | None = None) -> Tensor:
+        return distance_matrix(anchors_of(self.batch, strip), None) if known is None else known
+
+    def _list(self, limit: int) -> Columns | None:
+        """Gives up as soon as the anchors so far have more than their share of `limit` entries."""
+        batch, parts, length = self.batch, [], 0
+        if batch.is_empty:
+            return *every_pair(batch, True), *every_pair(batch, False)
+        for strip in strips(batch):
+            mined = self.mine(strip) if limit < sys.maxsize else self._mine_for_reading(strip)
+            length += len(mined.anchors) + count_marks(mined.negatives)
+            if length * len(batch.rows) > limit * strip.stop:
+                return None
+            a2, n = marked(mined.negatives)
+            parts.append((mined.anchors + strip.start, mined.positives, a2.add_(strip.start), n))
+        return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def _mine_for_reading(self, strip: slice) -> Mined:
+        return self.mine(strip)
 
     @torch.compiler.disable
     def columns(self) -> Columns:
         if self.expanded is None:
             # The modes that are on at the first reading must not leave their mark on the indices.
             with torch.inference_mode(False), outside_func_transforms():
-                self.expanded = self._list()
+                self.expanded = self._list(sys.maxsize)
+        assert self.expanded is not None
         return self.expanded
 
-    def trusted_columns(self, batch: Batch) -> Columns | None:
-        """The columns, if they need no checks: nobody has had them, and they fit these rows."""
+    def short_length(self, share: float = 1 / 3) -> int:
+        """Strips are quicker than a list that is longer than this share of the matrix."""
+        anchors, refs = len(self.batch.rows), len(self.batch.references)
+        room = max(_ENTRIES_PER_ROW * (anchors + refs), _ENTRIES)
+        return int(min(max(share * anchors * refs, _TINY_LIST), room))
+
+    def short_list(self, limit: int | None = None) -> Columns | None:
+        """The indices, unless there are too many."""
+        return self._list(self.short_length() if limit is None else limit)
+
+    def fits(self, batch: Batch) -> bool:
+        """Whether the rule still stands for the indices, and those are in range for these rows."""
         kept = self.batch
         sizes = [(b.rows.shape[0], b.references.shape[0], b.rows.device) for b in (kept, batch)]
-        return self.columns() if self.expanded is None and sizes[0] == sizes[1] else None
+        return self.expanded is None and sizes[0] == sizes[1]
 
     def holds_every_violation(self, batch: Batch, margin: float) -> bool:
         """Whether the pairs are sure to make every triplet with g < margin in `batch`'s metric."""
@@ -95,7 +143,7 @@ class Selection(ABC):
 
     @torch.compiler.disable
     def count(self, name: str) -> int:
-        """One of _COUNTS, found without listing wherever a kernel can count."""
+        """One of _COUNTS, found without a long list."""
         if name in self.totals:
             return read_stats(self.totals[name]).mined
         if self.expanded is None and self.width == 3 and self.triplet_rule is not None:
@@ -103,7 +151,12 @@ class Selection(ABC):
         if self.expanded is None and self.pair_limits is not None:
             rule = one_side(PairRule(), self.pair_limits, name == "num_pos_pairs")
             return stats_of(self.batch, rule).mined
-        return len(self.columns()[_COUNTS[name]])
+        if columns := self.expanded or self.short_list():
+            return len(columns[_COUNTS[name]])
+        parts = map(self.mine, strips(self.batch))
+        if name == "num_pos_pairs":
+            return sum(len(mined.anchors) for mined in parts)
+        return sum(count_marks(mined.negatives) for mined in parts)
 
     def obstacle(self, batch: Batch) -> str | None:
         """Why a loss on these rows cannot simply apply the rule itself."""
@@ -124,10 +177,20 @@ class Band(Selection):
         super().__init__(batch)
         self.triplet_rule = TripletRule("band", low=low, high=high)
 
-    def _list(self) -> Columns:
+    def mine(self, strip: slice, d: Tensor | None = None) -> Mined:
+        rule = self.triplet_rule
+        assert rule is not None
+        return mine_band(self.batch, strip, self._distances(strip, d), rule.low, rule.high)
+
+    def _list(self, limit: int) -> Columns | None:
         batch, rule = self.batch, self.triplet_rule
         assert rule is not None
-        return few_triplets(batch, rule) or search.triplets(batch, rule, sys.maxsize).unbind()
+        try:
+            return few_triplets(batch, rule) or search.triplets(batch, rule, limit).unbind()
+        except ValueError:  # the kernel counts them first
+            if limit == sys.maxsize:
+                raise
+            return None
 
 
 class Pairs(Selection):
@@ -143,11 +206,6 @@ class Pairs(Selection):
         else:
             self.bounds = functools.partial(_fixed, limits)
 
-    def _list(self) -> Columns:
-        if self.bounds is None:
-            return *every_pair(self.batch, True), *every_pair(self.batch, False)
-        return bounded_pairs(self.batch, self.bounds)
-
 
 class Overlap(Selection):
     """The pairs that come within `slack` of their anchor's hardest pair of the other kind."""
@@ -159,9 +217,13 @@ class Overlap(Selection):
         self.slack = slack
         self.bounds: Bounds = functools.partial(_near_the_hardest, slack)
 
-    def _list(self) -> Columns:
+    def _mine_for_reading(self, strip: slice) -> Mined:
         # NPairsLoss takes a label's first positive pair, so their order is the library's.
-        return bounded_pairs(self.batch, self.bounds, sort_positives=True)
+        d = self._distances(strip)
+        mined = self.mine(strip, d)
+        a, p = mined.anchors, mined.positives
+        order = d[a, p].argsort(stable=True, descending=is_similarity(self.batch))
+        return mined._replace(positives=p[order[a[order].argsort(stable=True)]])
 
     def holds_every_violation(self, batch: Batch, margin: float) -> bool:
         # Both pairs of a triplet with g < slack are mined, as each is that near to the other.
@@ -190,19 +252,28 @@ class Picks(Selection):
         elif picks == (None, None):
             self.triplet_rule, self.pair_limits = EVERY_TRIPLET, EVERY_PAIR
 
-    def _list(self) -> Columns:
+    @functools.cached_property
+    def _chosen(self) -> Tensor:
+        """2×B: each anchor's picked positive and negative, or −1."""
         positive, negative = self.picks
+        with torch.inference_mode(False):
+            return search.extremes(self.batch, positive or FARTHEST, negative or NEAREST)
+
+    def mine(self, strip: slice, d: Tensor | None = None) -> Mined:
+        """Only where a side keeps all of its pairs, as otherwise the list is short."""
+        mined, (positive, negative) = mine_every_pair(self.batch, strip), self.picks
         if not (positive or negative):
-            return Pairs(self.batch, EVERY_PAIR).columns()
-        p, n = search.extremes(self.batch, positive or FARTHEST, negative or NEAREST)
-        complete = (p if positive else n) >= 0
-        if positive and negative:
-            complete &= n >= 0
-        (a,) = torch.where(complete)
-        p, n = p[a], n[a]
-        if self.width == 3:
-            return a, p, n
-        return (
-            *((a, p) if positive else every_pair(self.batch, True)),
-            *((a, n) if negative else every_pair(self.batch, False)),
-        )
+            return mined
+        chosen = self._chosen[0 if positive else 1, strip]
+        (a,) = torch.where(chosen >= 0)
+        if positive:
+            return mined._replace(anchors=a, positives=chosen[a])
+        mined.negatives.zero_()[a, chosen[a]] = 1
+        return mined
+
+    def _list(self, limit: int) -> Columns | None:
+        if None in self.picks:
+            return super()._list(limit)
+        p, n = self._chosen
+        (a,) = torch.where((p >= 0) & (n >= 0))
+        return (a, p[a], n[a]) if self.width == 3 else (a, p[a], a, n[a])

@@ -1,7 +1,6 @@
 """NT-Xent, SupCon, multi-similarity and circle, on the softmax kernel or on a miner's pairs."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,10 +21,11 @@ from ...stats import read_stats
 from ...torch_private import has_forward_hooks
 from ..paths import Unfusable, parsed, plain_number
 from .batches import is_similarity
-from .loss_base import FusedPairLoss, keep_nan
+from .loss_base import FusedPairLoss, Miner, strip_miner
 from .selections import EVERY_PAIR, Selection
-from .similarities import Reader, listed_similarities, mined_similarities
-from .strip_sums import sum_over_strips
+from .similarities import Reader, StripPairs, listed_similarities, mined_similarities
+from .strip_sums import Costs, Strip, sum_over_strips
+from .strips import count_marks
 from .terms import Term
 
 _FAR = -1e20  # a similarity that adds nothing to a log-sum-exp, and stays finite at any scale
@@ -54,17 +54,19 @@ class _FusedSoftmaxLoss(FusedPairLoss):
         return self._options().objective.rule
 
     def _has_rule_for(self, selection: Selection) -> bool:
-        return selection.pair_limits == EVERY_PAIR or (
-            selection.bounds is not None and not selection.batch.is_empty
-        )
+        return selection.pair_limits == EVERY_PAIR
+
+    def _short_list(self, selection: Selection) -> Sequence[Tensor] | None:
+        # Such a miner lists from strips, and these losses read a list in strips again.
+        if selection.bounds is not None and not selection.batch.is_empty:
+            return None
+        return selection.short_list()
 
     def _apply_rule(self, batch: Batch, selection: Selection, terms: list[Term]) -> Tensor:
         (term,), count = terms, batch.rows.shape[0]
         rule = self._rule(batch, term)
-        if selection.bounds is not None:
-            return _score(batch, rule, term, mined_similarities(batch, selection.bounds))
         if rule.form == "mean" and _only_some_have_negatives(batch):
-            return self._score_listed(batch, selection.columns(), terms)
+            return self._score_strips(batch, strip_miner(selection, batch), terms)
         per_row = rule.form != "pairs"
         over_rows = per_row and term.reduction == "mean"
         objective = Objective(rule, "sum" if over_rows else term.reduction)
@@ -76,27 +78,42 @@ class _FusedSoftmaxLoss(FusedPairLoss):
 
     def _score_listed(self, batch: Batch, columns: Sequence[Tensor], terms: list[Term]) -> Tensor:
         rule = self._rule(batch, terms[0])
-        repeats = rule.form == "pairs"  # the others mark pairs in a mask, where repeats are lost
-        read = listed_similarities(batch, convert_to_pairs(columns, None), repeats)
-        return _score(batch, rule, terms[0], read)
+        read = listed_similarities(batch, convert_to_pairs(columns, None), _counts_repeats(rule))
+        return _score(batch, rule, terms, read)
+
+    def _score_strips(self, batch: Batch, mine: Miner, terms: list[Term]) -> Tensor:
+        def read(strip: Strip, rule: SoftmaxRule) -> StripPairs:
+            return mined_similarities(strip, mine(strip), rule, _counts_repeats(rule))
+
+        return _score(batch, self._rule(batch, terms[0]), terms, read)
 
 
-def _score(batch: Batch, rule: SoftmaxRule, term: Term, read: Reader) -> Tensor:
-    seen: Counter[str] = Counter()
+def _counts_repeats(rule: SoftmaxRule) -> bool:
+    """All but NT-Xent mark the listed pairs in a mask, where repeats are lost."""
+    return rule.form == "pairs"
 
-    def cost(strip: slice, part: Batch, rule: SoftmaxRule) -> Tensor:
-        (positives, negatives), count = read(strip, part, rule), part.rows.shape[0]
-        anchors, costs = softmax_terms(rule, positives, negatives, count)
+
+def _score(batch: Batch, rule: SoftmaxRule, terms: list[Term], read: Reader) -> Tensor:
+    any_negative = False
+
+    def score(strip: Strip, rule: SoftmaxRule) -> Iterator[Costs]:
+        nonlocal any_negative
+        pairs, count = read(strip, rule), strip.batch.rows.shape[0]
+        any_negative |= len(pairs.negatives.anchors) > 0
+        anchors, costs = softmax_terms(pairs.rule, pairs.positives, pairs.negatives, count)
         if rule.form == "mean" and anchors.shape[0] < count:
-            costs = torch.cat([costs, _among_positives(rule, positives, anchors, count)])
-        size = len(positives.anchors) if rule.form == "pairs" else count
-        seen.update(size=size, active=len(costs), negatives=len(negatives.anchors))
-        return costs.sum()
+            costs = torch.cat([costs, _among_positives(rule, pairs.positives, anchors, count)])
+        if pairs.repeats is None:
+            size = len(pairs.positives.anchors) if rule.form == "pairs" else count
+            yield Costs(costs.sum(), size, len(costs))
+        else:  # the pairs come from triplets, so each has a negative and thus a cost
+            size = count_marks(pairs.repeats)
+            yield Costs((costs * pairs.repeats).sum(), size, size)
 
-    total = sum_over_strips(batch, rule, cost)
-    if rule.form == "mean" and not seen["negatives"]:  # the library's SupCon then has no terms
-        total, seen["active"] = total * 0, 0
-    return keep_nan(term.reduce(total, seen["size"], seen["active"]), batch.rows, batch.refs)
+    sums = sum_over_strips(batch, rule, score)
+    if rule.form == "mean" and not any_negative:  # the library's SupCon then has no terms
+        sums = sums._replace(totals=sums.totals * 0, active=[0])
+    return sums.reduced(terms, batch)
 
 
 def _only_some_have_negatives(batch: Batch) -> bool:
