@@ -295,6 +295,8 @@ def test_cameras_follow_their_images(tmp_path):
     (tmp_path / "m.csv").write_text("Cam ID,file,pid\nc1,1.jpg,7\nc2,2.jpg,8\n")
     second = read_data(tmp_path / "m.csv")[np.array([1])]
     assert (second.identities.tolist(), second.cameras.tolist()) == (["8"], ["c2"])
+    (tmp_path / "m.csv").write_text("path,label,camera\n1.jpg,a,01\n2.jpg,a,1.0\n3.jpg,a,00\n")
+    assert read_data(tmp_path / "m.csv").cameras.tolist() == ["1", "1", "0"]
 
 
 @pytest.mark.parametrize(("stored", "written"), [("NFD", "NFC"), ("NFC", "NFD")])

@@ -28,14 +28,14 @@ def label_problems(entries: list[Entry]) -> Iterator[str]:
         if looks_lost and label.lower() not in re.split(r"[\W\d_]", path.lower()):
             judged.add(label)
             yield f"line {line}: {label!r} looks like a lost label; restore or rename it"
-        elif (first := spellings.setdefault(_loosely(label), label)) != label:
+        elif (first := spellings.setdefault(loosely(label), label)) != label:
             judged.add(label)
             yield f"line {line}: is {label!r} the same as {first!r}? Spell them alike or rename one"
         elif not looks_lost:
             judged.add(label)
 
 
-def _loosely(label: str) -> str:
+def loosely(label: str) -> str:
     """Equal for labels that may be one identity typed two ways. 'r', 'R' and 'ℝ' are three."""
     visible = "".join(sign for sign in label if unicodedata.category(sign) not in ("Cc", "Cf"))
     if len(visible) == 1 and not visible.isdecimal():
