@@ -307,3 +307,14 @@ def test_a_csv_file_finds_accents_in_either_form(tmp_path, stored, written):
     text = unicodedata.normalize(written, "Zoë/all/été.png,a\nZoë\\all\\été.png,a\n")
     (tmp_path / "m.csv").write_text(text, "utf-8")
     assert len(read_data(tmp_path / "m.csv").checked(GREY)) == 1
+
+
+@pytest.mark.usefixtures("without_report")
+def test_a_run_resumes_beside_photos_that_its_release_could_not_read(cli, faces, tmp_path):
+    train = ["train", faces, "--out", tmp_path / "run"]
+    cli(*train, "--steps", 1)
+    for name in ("a.MPO", "b.heic"):
+        Image.fromarray(RAMP).save(faces / "p0" / name)
+    cli(*train, "--resume", "--steps", 2)
+    Image.fromarray(RAMP).save(faces / "p0" / "c.png")
+    assert "not what this run" in cli(*train, "--resume", "--steps", 3, status=1)

@@ -1,7 +1,7 @@
-"""All that runs of checkpoint formats 1 and 2 need.
+"""All that the runs of earlier releases need.
 
-They cropped to a square, and took the range of floats and 16-bit images from each image's
-brightest pixel. So their checkpoints do not say which range their training images had.
+Formats 1 and 2 cropped to a square, and took the range of floats and 16-bit images from each
+image's brightest pixel. So their checkpoints do not say which range their training images had.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.preprocessing import Preprocessing
@@ -81,3 +82,24 @@ def same_data(
             data.images if data.images.dtype == np.uint8 else map(old.to_uint8, data.images)
         )
     return saved["format"] < 3 and any(map(matches, forms))
+
+
+def without_newly_read(saved: dict, source: LabelledImages, kept: LabelledImages) -> LabelledImages:
+    """A run of 0.3.0 or before goes on without the files that only later releases can read."""
+    if source.images.ndim > 1 or kept.fingerprint() == saved["data"]:
+        return kept
+    files = dict(zip(source.names, source.images, strict=True))
+    earlier = kept[np.array([not _is_newly_read(files[name]) for name in kept.names])]
+    return earlier if saved["format"] < 3 or earlier.fingerprint() == saved["data"] else kept
+
+
+def _is_newly_read(file: str) -> bool:
+    if file.lower().endswith((".heic", ".heif", ".hif", ".mpo")):
+        return True
+    with Image.open(file) as image:
+        try:
+            if image.format in ("JPEG", "MPO"):
+                image.load()
+        except OSError:  # it lacks its end marker
+            return True
+    return False

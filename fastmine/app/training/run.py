@@ -55,6 +55,8 @@ def train(
         else:
             recipe = defaults.make_recipe(given if data else defaults.demo_options(given), source)
         images = source.checked(recipe.preprocess, skip_broken)
+        if saved:
+            images = migration.without_newly_read(saved, source, images)
         images.check_pairs()
         if len(set(ranks.gather(fingerprint := images.fingerprint()))) > 1:
             raise ValueError("The ranks see different data; every machine needs the same copy")
