@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -14,7 +15,13 @@ class Sizes(NamedTuple):
 
 
 def sequence_layers(model: nn.Module) -> dict[nn.Module, str]:
-    kinds = nn.RNNBase, nn.MultiheadAttention
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule) and not getattr(layer, "batch_first", True):
+            raise ValueError(
+                f"{_place(name)} has batch_first=False, and TorchScript hides whether it takes "
+                "the samples for time. Pass batch_first=True, or do not script it"
+            )
+    kinds = nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention
     return {layer: name for name, layer in model.named_modules() if isinstance(layer, kinds)}
 
 
@@ -24,10 +31,13 @@ def sizes_given_to(layers: dict[nn.Module, str]) -> Iterator[dict[nn.Module, Siz
 
     def note(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # Attention mixes its keys, but keeps its queries apart.
-        place, name = (0, "input") if isinstance(layer, nn.RNNBase) else (1, "key")
-        new = _sizes(args[place] if place < len(args) else kwargs[name], layer.batch_first)
-        old = found.get(layer, Sizes())
-        found[layer] = Sizes(old.sequences + new.sequences, max(old.steps, new.steps))
+        place, name = (1, "key") if isinstance(layer, nn.MultiheadAttention) else (0, "input")
+        given, old = args[place] if place < len(args) else kwargs[name], found.get(layer, Sizes())
+        if not isinstance(layer, nn.RNNCellBase):
+            new = _sizes(given, layer.batch_first)
+            found[layer] = Sizes(old.sequences + new.sequences, max(old.steps, new.steps))
+        elif (rows := given.shape[:-1].numel()) > 1:  # a loop over the samples gives a cell one
+            found[layer] = Sizes(max(old.sequences, rows), old.steps + 1)
 
     with contextlib.ExitStack() as hooks:
         for layer in layers:
@@ -42,12 +52,15 @@ def check_sequences(
     for layer, before in fewer.items():
         after = more.get(layer, before)
         if after.sequences == before.sequences and after.steps > before.steps:
-            place = f"layer {layers[layer]!r}" if layers[layer] else "the model"
             raise ValueError(
-                f"inputs is cut along its first axis, but {place} ({type(layer).__name__}, "
-                f"batch_first={layer.batch_first}) takes that axis for time. Put the samples on "
-                "the first axis, and pass batch_first=True or transpose them inside the model"
+                f"inputs is cut along its first axis, but {_place(layers[layer])} "
+                f"({type(layer).__name__}) takes that axis for time. Put the samples on the first "
+                "axis, and pass batch_first=True or transpose them inside the model"
             )
+
+
+def _place(name: str) -> str:
+    return f"layer {name!r}" if name else "the model"
 
 
 def _sizes(given: Any, batch_first: bool) -> Sizes:

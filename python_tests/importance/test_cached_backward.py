@@ -1,5 +1,6 @@
 import copy
 import gc
+import itertools
 import random
 import weakref
 from pathlib import Path
@@ -640,7 +641,7 @@ def test_time_first_layer_is_refused_unless_the_model_transposes(make, steps):
     x, layer = torch.randn(steps, 16, 4).double(), make().double()
     compiled = torch.compile(layer, backend="eager")
     for model, inputs in ((layer, x), (layer, x[:, 0]), (compiled, x)):
-        with pytest.raises(ValueError, match=r"batch_first=False\) takes that axis for time"):
+        with pytest.raises(ValueError, match="takes that axis for time"):
             cached_backward(model, inputs, last_step, chunk_size=16)
 
     def wiring(m, x):
@@ -651,6 +652,27 @@ def test_time_first_layer_is_refused_unless_the_model_transposes(make, steps):
     twin(x).sin().sum().backward()
     cached_backward(model, x, lambda y: y.sin().sum(), chunk_size=16)
     torch.testing.assert_close(gradient(model), gradient(twin))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_so_is_a_loop_over_a_cell_and_a_scripted_layer():
+    def steps(m, x):
+        states = itertools.accumulate(x, lambda state, row: m.cell(row, state))
+        return torch.stack(list(states))
+
+    x, cell = torch.randn(48, 16, 4).double(), nn.GRUCell(4, 4).double()
+    for model in (Wired(steps, cell=cell), torch.jit.script(encoder_layer().double())):
+        with pytest.raises(ValueError, match="for time"):
+            cached_backward(model, x, last_step, chunk_size=16)
+
+    for wiring in (
+        lambda m, x: steps(m, x.transpose(0, 1))[-1],
+        lambda m, x: torch.stack([steps(m, sample[:3])[-1] for sample in x]),
+    ):
+        twin = copy.deepcopy(model := Wired(wiring, cell=copy.deepcopy(cell)))
+        twin(x[:8]).sin().sum().backward()
+        cached_backward(model, x[:8], lambda y: y.sin().sum(), chunk_size=4)
+        torch.testing.assert_close(gradient(model), gradient(twin))
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
