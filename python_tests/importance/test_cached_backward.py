@@ -654,6 +654,15 @@ def test_time_first_layer_is_refused_unless_the_model_transposes(make, steps):
     torch.testing.assert_close(gradient(model), gradient(twin))
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(4, 6).double()
+
+    def forward(self, x):
+        return self.gru(x)[0]
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_so_is_a_loop_over_a_cell_and_a_scripted_layer():
     def steps(m, x):
@@ -661,7 +670,7 @@ def test_so_is_a_loop_over_a_cell_and_a_scripted_layer():
         return torch.stack(list(states))
 
     x, cell = torch.randn(48, 16, 4).double(), nn.GRUCell(4, 4).double()
-    for model in (Wired(steps, cell=cell), torch.jit.script(encoder_layer().double())):
+    for model in (Wired(steps, cell=cell), torch.jit.script(Recurrent())):
         with pytest.raises(ValueError, match="for time"):
             cached_backward(model, x, last_step, chunk_size=16)
 
