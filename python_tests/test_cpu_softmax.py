@@ -142,6 +142,27 @@ def test_usual_batches_are_not_computed_again_in_float64(kind):
         assert result.grad.dtype is torch.float32
 
 
+@EVERY_SET
+@pytest.mark.parametrize("spread", [1, 1e-4], ids=["apart", "two tight clusters"])
+@pytest.mark.parametrize("layout", ["numbered", "alone", "self-paced"])
+def test_hits_are_exact_and_a_copy_of_the_positive_is_a_miss(layout, spread):
+    keys = torch.randn(2, 24)[torch.arange(300) % 2] + spread * torch.randn(300, 24)
+    keys[250:] = keys[:50]
+    queries, labels = keys + 0.7 * spread * torch.randn(300, 24), torch.arange(300)
+    batch, partners = Batch(queries, keys, labels, metric="dot", normalize=True), labels
+    if layout != "numbered":
+        batch = batch._replace(rows=torch.cat([queries, keys]), refs=None, labels=labels.repeat(2))
+        partners = torch.arange(600).roll(300)
+    sides = F.normalize(batch.rows.double()), F.normalize(batch.references.double())
+    distances = torch.cdist(*sides, compute_mode="donot_use_mm_for_euclid_dist")
+    if batch.refs is None:
+        distances.fill_diagonal_(torch.inf)
+    wins = (distances <= distances.gather(1, partners[:, None])).sum(1) == 1
+    assert 0 < wins.sum() < len(wins)
+    rule = SoftmaxRule("joint", 20.0, negative_offset=-2.0, self_paced=layout == "self-paced")
+    assert cpu.softmax_sums(batch, rule, Request()).hits.tolist() == [len(wins), wins.sum()]
+
+
 def test_an_unknown_form_is_refused():
     batch = Batch(torch.randn(4, 3), labels=torch.arange(4) // 2, metric="dot")
     with pytest.raises(ValueError, match="unknown form 'sum'"):

@@ -94,7 +94,8 @@ LossSums to_hinge_sums(py::handle result) {
           .grad = data_of(field(result, "grad")),
           .ref_grad = data_of(field(result, "ref_grad")),
           .grad_norms = data_of(field(result, "grad_norms")),
-          .slopes = data_of<double>(field(result, "slopes"))};
+          .slopes = data_of<double>(field(result, "slopes")),
+          .hits = data_of<int64_t>(py::getattr(result, interned("hits"), py::none()))};
 }
 
 // Calls kernel(arguments..., pool) without the interpreter's lock, taking it back now and then for

@@ -97,13 +97,13 @@ void try_softmax_kernel(Batch batch, bool comparable, const ThreadPool& pool) {
   const bool wants_grad = below(6), wants_ref_grad = wants_grad && batch.refs && below(3);
   std::vector<T> costs(count), norms(count), weights(count, 2);
   std::vector<T> grad(count * batch.width), ref_grad(refs * batch.width);
-  std::vector<int64_t> counts(kCountEntries);
+  std::vector<int64_t> counts(kCountEntries), hits(kHitEntries);
   std::vector<double> sums(kSumEntries), slopes(kSlopeEntries);
   try {
     softmax_sums(batch, rule, below(2) ? weights.data() : nullptr,
                  {counts.data(), sums.data(), costs.data(), wants_grad ? grad.data() : nullptr,
                   wants_ref_grad ? ref_grad.data() : nullptr, wants_grad ? norms.data() : nullptr,
-                  slopes.data()},
+                  slopes.data(), hits.data()},
                  pool);
   } catch (NeedsDouble) {
     comparable = false;
@@ -111,7 +111,7 @@ void try_softmax_kernel(Batch batch, bool comparable, const ThreadPool& pool) {
   comparable &= batch.normalize;  // or the logits are so large that builds round them apart
   for (const auto& part : {costs, grad, ref_grad, norms}) print_digest(comparable, part);
   print_digest(comparable, counts), print_digest(comparable, sums),
-      print_digest(comparable, slopes);
+      print_digest(comparable, slopes), print_digest(comparable, hits);
 }
 
 template <class T>

@@ -28,6 +28,9 @@ struct Batch {
 // The entries of a result's `slopes`.
 enum Slope { kScale, kPositiveScale, kPositiveOffset, kNegativeOffset, kAngle, kSlopeEntries };
 
+// And of its `hits`: the anchors that have one positive, and those whose nearest it is.
+enum HitEntry { kJudged, kHits, kHitEntries };
+
 struct LossSums {
   int64_t* counts;
   double* sums;
@@ -36,6 +39,7 @@ struct LossSums {
   void* ref_grad;
   void* grad_norms;
   double* slopes = nullptr;
+  int64_t* hits = nullptr;
 };
 
 // Thrown for floats whose squares leave float's range; the caller tries again with doubles.

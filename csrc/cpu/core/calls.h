@@ -32,6 +32,7 @@ void write_not_finite(const LossSums& result, const Batch& batch) {
   std::fill_n(result.sums, kSumEntries, 0.0);
   result.sums[kCost] = result.sums[kMarginSlope] = result.sums[kSpread] = NAN;
   std::fill_n(result.slopes, result.slopes ? kSlopeEntries : 0, NAN);
+  std::fill_n(result.hits, result.hits ? kHitEntries : 0, 0);
   auto spoil = [](void* values, int64_t count) {
     std::fill_n(static_cast<T*>(values), values ? count : 0, T(NAN));
   };

@@ -14,6 +14,9 @@
 namespace fastmine {
 
 constexpr int kDoubles = kLanes<double>;
+// The most by which one rounding changes a number, relative to it.
+template <class T>
+constexpr double kRoundoff = std::numeric_limits<T>::epsilon() / 2;
 // A chain of this many additions keeps float's rounding error near 1e-6.
 constexpr int64_t kChain = 64;
 

@@ -55,6 +55,7 @@ class SoftmaxSums {
     std::vector<Group> groups = find_groups(rows_, first, first + count, false);
     const Buffer<double> kept =
         gradients_.of_anchors && !lone_ ? make_room(groups) : Buffer<double>();
+    similarity_error_ = negatives.similarity_error();
     each_group(rows_, groups, false,
                [&](Pairs& pairs, const Group& group) { find_terms(pairs, group, negatives); });
     if (!gradients_.of_anchors) return;
@@ -72,6 +73,7 @@ class SoftmaxSums {
     const int64_t first = group.first - rows_.first_anchor;
     const bool by_pairs = rule_.form == Form::kPairs;
     LogSumExp n[kGroupRows];
+    double to_only_positive[kGroupRows];
     for (int64_t r = 0; r < group.count; ++r)
       n[r] = negatives.of_anchor(first + r), terms_[first + r] = {};
     Summaries<SelfPaced> positives(forms_.logits, by_pairs ? 0 : group.count);
@@ -83,7 +85,9 @@ class SoftmaxSums {
       for (int64_t r = 0; r < group.count; ++r) {
         AnchorTerms& own = terms_[first + r];
         const double* t = pairs.values[r];
-        own.positives += pairs.count - std::count(t, t + pairs.count, -kInfinity<double>);
+        const int64_t found = pairs.count - std::count(t, t + pairs.count, -kInfinity<double>);
+        own.positives += found;
+        if (found == 1) to_only_positive[r] = forms_.sign * *std::max_element(t, t + pairs.count);
         if (!by_pairs) {
           summarize<true>(forms_.logits, t, kDoubles, ceil_div(pairs.count, kDoubles), pieces + r,
                           kGroupRows);
@@ -104,6 +108,7 @@ class SoftmaxSums {
         continue;
       }
       own.terms = by_pairs ? own.positives : 1;
+      own.hit = result_.hits && own.positives == 1 && is_hit(anchor, to_only_positive[r], n[r]);
       own.to_negatives = own.negatives * (1 - rows_.centre_square) - n[r].plain;
       w = lone_      ? add_lone_positive(pairs, r, n[r], negatives)
           : by_pairs ? forms_.pair_weights(n[r])
@@ -112,6 +117,23 @@ class SoftmaxSums {
       w.factor *= weight, w.flat *= weight;
       negatives.set_slope(anchor, false, n[r], weight * own.by_negatives);
     }
+  }
+
+  // Whether an anchor's only positive, of similarity s, is strictly nearer than every negative. If
+  // the tiles cannot tell, the negatives are measured again, from where the nearest was seen.
+  bool is_hit(int64_t anchor, double s, const LogSumExp& n) const {
+    const double lead = s - rows_.centre_square - n.nearest;
+    if (std::fabs(lead) > similarity_error_) return lead > 0;
+    int32_t positive;
+    rows_.positives(anchor, &positive);
+    const int64_t slot = rows_.first_anchor + anchor;
+    const double to_beat = rows_.similarity(slot, positive);
+    for (int64_t i = 0; i < rows_.ref_count; ++i) {
+      const int64_t other = (n.origin + i) % rows_.ref_count;
+      if (other == positive || other == rows_.anchors[anchor].own) continue;
+      if (rows_.similarity(slot, other) >= to_beat) return false;
+    }
+    return true;
   }
 
   // The terms of an anchor whose label numbers its positive. The pair's whole weight is `factor`.
@@ -129,9 +151,11 @@ class SoftmaxSums {
       return {.factor = slope * margin.by_similarity};
     }
     double slope = 0;
+    own.terms += rule_.both_ways;
+    // With no other anchor, the second term is 0.
     if (rule_.both_ways && rows_.anchor_count > 1) {
       const LogSumExp others = negatives.of_ref(anchor);
-      slope = forms_.add_pair(own, others, s), ++own.terms;
+      slope = forms_.add_pair(own, others, s);
       negatives.set_slope(anchor, true, others,
                           weight_of(anchor) * std::exchange(own.by_negatives, 0));
     }
@@ -196,6 +220,7 @@ class SoftmaxSums {
       const AnchorTerms& own = terms_[anchor];
       counts[kMined] += own.terms, counts[kActive] += own.terms, counts[kLeftOut] += !own.terms;
       counts[kPositives] += own.positives, counts[kNegatives] += own.negatives;
+      if (result_.hits) result_.hits[kJudged] += own.positives == 1, result_.hits[kHits] += own.hit;
       sums[kCost] += own.cost;
       sums[kToPositives] += own.to_positives, sums[kToNegatives] += own.to_negatives;
       for (int i = 0; result_.slopes && i < kSlopeEntries; ++i)
@@ -214,7 +239,8 @@ class SoftmaxSums {
   Gradients<T> gradients_;
   Buffer<AnchorTerms> terms_;
   Buffer<PositiveWeights<double>> weights_;
-  double reach_[2] = {};  // the longest centred reference, and anchor
+  double similarity_error_ = 0;  // in the present stripe
+  double reach_[2] = {};         // the longest centred reference, and anchor
 };
 
 // Beyond these, floats would round the logits by too much, or leave their range.
@@ -251,6 +277,7 @@ void softmax_sums(const Batch& batch, const SoftmaxRule& rule, const void* ancho
   std::fill_n(result.counts, kCountEntries, 0);
   std::fill_n(result.sums, kSumEntries, 0.0);
   std::fill_n(result.slopes, result.slopes ? kSlopeEntries : 0, 0.0);
+  std::fill_n(result.hits, result.hits ? kHitEntries : 0, 0);
   with_type(batch, [&]<class T>(T) {
     sums_in(batch, rule, static_cast<const T*>(anchor_weights), result, pool);
   });

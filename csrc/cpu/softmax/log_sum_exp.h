@@ -73,6 +73,8 @@ enum Moment {
   kPowers,    // Σ e·x
   kWeighted,  // Σ e·α, only if self-paced
   kPlain,     // Σ t
+  kNearest,   // the largest t
+  kOrigin,    // the first slot of the piece that holds it
   kMoments
 };
 
@@ -83,16 +85,18 @@ constexpr T kNoTop = std::numeric_limits<T>::lowest();
 // Moment m goes to out[m·out_step].
 template <bool Across, bool SelfPaced, class T>
 FASTMINE_INLINE void summarize(const Logits<SelfPaced>& logits, const T* t, int64_t step,
-                               int64_t count, T* out, int64_t out_step) {
+                               int64_t count, T* out, int64_t out_step, int64_t origin = 0) {
   using V = Vec<T>;
   const auto vectors = logits.template in<T>();
-  V top = splat(kNoTop<T>), sum{}, powers{}, weighted{}, plain{};
+  V top = splat(kNoTop<T>), nearest = top, sum{}, powers{}, weighted{}, plain{};
   for (int64_t i = 0; i < count; ++i) {
     const V value = load(t + i * step);
     top = vmax(top, vectors.level(value));
+    if (SelfPaced) nearest = vmax(nearest, value);
     plain += (V)((Mask<T>)value & (value > -kInfinity<T>));
   }
   if (Across) top = splat(lane_max(top));
+  nearest = !SelfPaced ? top : Across ? splat(lane_max(nearest)) : nearest;
   for (int64_t i = 0; i < count; ++i) {
     const V value = load(t + i * step);
     const V x = vmax(vectors.power(vectors.level(value), top), splat(kLeastPower<T>));
@@ -100,9 +104,10 @@ FASTMINE_INLINE void summarize(const Logits<SelfPaced>& logits, const T* t, int6
     sum += e, powers = fma(e, x, powers);
     if (SelfPaced) weighted = fma(e, vectors.weight(value), weighted);
   }
-  const V moments[kMoments] = {top, sum, powers, weighted, plain};
+  const V moments[kMoments] = {top, sum, powers, weighted, plain, nearest, splat(T(origin))};
   FASTMINE_UNROLL for (int m = 0; m < kMoments; ++m) {
-    if constexpr (Across) out[m * out_step] = m == kTop ? top[0] : lane_sum(moments[m]);
+    const bool is_sum = kSum <= m && m <= kPlain;
+    if constexpr (Across) out[m * out_step] = is_sum ? lane_sum(moments[m]) : moments[m][0];
     if constexpr (!Across) store(out + m * out_step, moments[m]);
   }
 }
@@ -112,7 +117,8 @@ struct LogSumExp {
   double value, top, sum;
   double mean_level;   // with the base, so that it is the value's slope by the scale
   double mean_weight;  // of α
-  double plain;
+  double plain, nearest;
+  int64_t origin;
 };
 
 // The running moments of many log-sum-exps.
@@ -121,7 +127,7 @@ class Summaries {
  public:
   Summaries(const Logits<SelfPaced>& logits, int64_t count)
       : logits_(logits), step_(round_up(count, kLanes<float>)), moments_(kMoments * step_, 0.0) {
-    std::fill_n(moments_.data(), step_, kNoTop<double>);
+    for (Moment m : {kTop, kNearest}) std::fill_n(moments_ + m * step_, step_, kNoTop<double>);
   }
 
   // Takes in what `summarize` wrote for `count` of them. `first` starts a vector.
@@ -136,6 +142,8 @@ class Summaries {
         sides[1][m] = load_as<double>(pieces + m * piece_step + i, n);
       }
       merged[kTop] = vmax(sides[0][kTop], sides[1][kTop]);
+      for (Moment m : {kNearest, kOrigin})
+        merged[m] = sides[1][kNearest] > sides[0][kNearest] ? sides[1][m] : sides[0][m];
       for (const V* side : sides) {
         const V x = vmax((side[kTop] - merged[kTop]) * logits_.rate(), splat(kLeastPower<double>));
         const V e = exp2_nonpositive(x);
@@ -153,13 +161,15 @@ class Summaries {
   LogSumExp operator[](int64_t i) const {
     auto moment = [&](Moment m) { return moments_[m * step_ + i]; };
     const double sum = moment(kSum), level = moment(kTop) + logits_.base();
-    if (sum == 0) return {-kInfinity<double>, 0, 1, 0, 0, 0};
+    if (sum == 0) return {-kInfinity<double>, 0, 1, 0, 0, 0, -kInfinity<double>, 0};
     return {.value = logits_.scale * level + std::log(sum),
             .top = moment(kTop),
             .sum = sum,
             .mean_level = level + moment(kPowers) / (sum * logits_.rate()),
             .mean_weight = SelfPaced ? moment(kWeighted) / sum : 1,
-            .plain = moment(kPlain)};
+            .plain = moment(kPlain),
+            .nearest = moment(kNearest),
+            .origin = int64_t(moment(kOrigin))};
   }
 
  private:

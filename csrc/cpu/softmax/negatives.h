@@ -105,6 +105,18 @@ class Negatives {
         *std::max_element(squares, squares + (side ? ceil_div(count_, kPanel) : ref_blocks_)));
   }
 
+  // The most by which a similarity can be off. A term of the product is rounded once for each
+  // addition of its chain and once for each chain, and so are the offsets, which are no larger than
+  // `offsets` together. The last part is for the doubles that both were made from.
+  double similarity_error() const {
+    const double own = reach(true), other = reach(false);
+    const double offsets = std::fabs(1 - rows_.centre_square) + own * own + other * other;
+    const int64_t chains = ceil_div(rows_.width, chain_);
+    return kRoundoff<T> * ((std::min(chain_, rows_.width) + chains + 4) * own * other +
+                           (chains + 3) * rows_.normalize * offsets) +
+           kRoundoff<double> * 4 * (rows_.width + 4) * (rows_.normalize ? 1 : own * other);
+  }
+
  private:
   using V = Vec<T>;
   static constexpr int64_t kPanel = kTileVectors * kLanes<T>;
@@ -275,11 +287,12 @@ class Negatives {
       write_similarities(task, tile, t);
       T pieces[kMoments * kBlock];
       for (int64_t i = 0; i < tile.lanes; i += kLanes<T>)
-        summarize<false>(logits_, t.data + i, t.stride, task.count, pieces + i, kBlock);
+        summarize<false>(logits_, t.data + i, t.stride, task.count, pieces + i, kBlock, task.first);
       in_turn(task, tile, [&] { of_anchors_.merge(tile.first, tile.count, pieces, kBlock); });
       if (rows_.alone ? tile.diagonal : !both_ways_) return;
       for (int64_t j = 0; j < task.count; ++j)
-        summarize<true>(logits_, t[j], kLanes<T>, tile.lanes / kLanes<T>, pieces + j, kBlock);
+        summarize<true>(logits_, t[j], kLanes<T>, tile.lanes / kLanes<T>, pieces + j, kBlock,
+                        tile.first);
       of_refs_.merge(task.first, task.count, pieces, kBlock);
     });
     if (rows_.alone) of_anchors_.merge(task.first, task.count, of_refs_);

@@ -13,6 +13,7 @@ struct AnchorTerms {
   double by_negatives = 0;  // ∂cost/∂N
   double to_positives = 0, to_negatives = 0;
   int64_t terms = 0, positives = 0, negatives = 0;
+  bool hit = false;  // whether it has one positive, which is nearer than every negative
 };
 
 // A positive's ∂cost/∂s is factor·(e − mean)·α − flat. Here e = 2^x is its share beside the `top`

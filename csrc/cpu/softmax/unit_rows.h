@@ -49,6 +49,14 @@ class UnitRows : public Relations {
     }
   }
 
+  // u·v in doubles. Equal rows give equal results.
+  double similarity(int64_t slot, int64_t other) const {
+    const Buffer<T> scratch[] = {row_scratch(), row_scratch()};
+    const Point<T> u = point(slot, scratch[0]), v = point(other, scratch[1]);
+    return sum_products(width,
+                        [&](int64_t i, int64_t n) { return std::pair(u.at(i, n), v.at(i, n)); });
+  }
+
   // Writes y, `stride` apart, and c·y for consecutive slots. Returns the largest |y|².
   double write_centred(int64_t first, int64_t count, T* out, T* offsets) const {
     const Buffer<T> scratch = row_scratch();
