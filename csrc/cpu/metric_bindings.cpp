@@ -76,7 +76,8 @@ SoftmaxRule to_softmax_rule(py::handle rule) {
                                 {{"pairs", Form::kPairs},
                                  {"mean", Form::kMean},
                                  {"joint", Form::kJoint},
-                                 {"separate", Form::kSeparate}}),
+                                 {"separate", Form::kSeparate},
+                                 {"proxy", Form::kProxy}}),
           .scale = field<double>(rule, "scale"),
           .positive_scale = field<double>(rule, "positive_scale"),
           .positive_offset = field<double>(rule, "positive_offset"),
@@ -84,7 +85,9 @@ SoftmaxRule to_softmax_rule(py::handle rule) {
           .angular = field<bool>(rule, "angular"),
           .angle = field<double>(rule, "angle"),
           .self_paced = field<bool>(rule, "self_paced"),
-          .both_ways = field<bool>(rule, "both_ways")};
+          .both_ways = field<bool>(rule, "both_ways"),
+          .positive_weight =
+              py::getattr(rule, interned("positive_weight"), py::float_(1.0)).cast<double>()};
 }
 
 LossSums to_hinge_sums(py::handle result) {

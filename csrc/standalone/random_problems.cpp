@@ -83,7 +83,7 @@ void print_digest(bool comparable, const std::vector<T>& values) {
 template <class T>
 void try_softmax_kernel(Batch batch, bool comparable, const ThreadPool& pool) {
   const int64_t count = batch.row_count, refs = batch.ref_count;
-  SoftmaxRule rule{Form(below(4)), one_of({2.0, 100.0}), 2, 0.5, 0.25, false, 0.5, false, false};
+  SoftmaxRule rule{Form(below(5)), one_of({2.0, 100.0}), 2, 0.5, 0.25, false, 0.5, false, false};
   rule.self_paced = rule.form == Form::kJoint && below(2);
   auto numbers = make_integers(count, 0, refs);
   batch.metric = Metric::kDot, batch.normalize = below(4);

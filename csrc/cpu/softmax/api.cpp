@@ -103,7 +103,7 @@ class SoftmaxSums {
       PositiveWeights<double>& w = weights_[anchor];
       own.negatives = rows_.negative_count(anchor, own.positives);
       const int sides = (own.positives > 0) + (own.negatives > 0);
-      if (sides < (rule_.form == Form::kSeparate ? 1 : 2)) {
+      if (sides < (rule_.has_separate_sides() ? 1 : 2)) {
         own = {}, w = {};
         continue;
       }
@@ -253,8 +253,8 @@ template <class T>
 void sums_in(const Batch& batch, const SoftmaxRule& rule, const T* anchor_weights,
              const LossSums& result, const ThreadPool& pool) {
   const UnitRows<T> rows(batch, pool);
-  const double numbers =
-      rule.scale + rule.positive_scale + rule.positive_offset + rule.negative_offset + rule.angle;
+  const double numbers = rule.scale + rule.positive_scale + rule.positive_offset +
+                         rule.negative_offset + rule.angle + rule.positive_weight;
   if (!rows.finite || !std::isfinite(numbers)) return write_not_finite<T>(result, batch);
   if (sizeof(T) == 4 && !(rows.fits_float && suits_floats(rule))) throw NeedsDouble{};
   rule.self_paced ? SoftmaxSums<T, true>(rows, rule, anchor_weights, result).run()

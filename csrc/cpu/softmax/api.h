@@ -5,7 +5,7 @@
 
 namespace fastmine {
 
-enum class Form { kPairs, kMean, kJoint, kSeparate };
+enum class Form { kPairs, kMean, kJoint, kSeparate, kProxy };
 
 struct SoftmaxRule {
   Form form;
@@ -13,6 +13,10 @@ struct SoftmaxRule {
   bool angular;
   double angle;
   bool self_paced, both_ways;
+  double positive_weight = 1;
+
+  // Whether the positives and the negatives have a cost each, which needs nothing of the other.
+  bool has_separate_sides() const { return form == Form::kSeparate || form == Form::kProxy; }
 };
 
 // Also throws NeedsDouble if the gradient cancelled so far that floats may have got it wrong.

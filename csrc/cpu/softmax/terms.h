@@ -45,7 +45,7 @@ class Forms {
  public:
   explicit Forms(const SoftmaxRule& rule)
       : rule(rule),
-        sign(rule.form == Form::kJoint || rule.form == Form::kSeparate ? -1 : 1),
+        sign(rule.form == Form::kJoint || rule.has_separate_sides() ? -1 : 1),
         logits{rule.form == Form::kSeparate ? rule.positive_scale : rule.scale,
                -sign * rule.positive_offset, 2 - rule.positive_offset} {}
 
@@ -93,6 +93,15 @@ class Forms {
       own.slopes[kPositiveOffset] = add_side(p, logits.scale, kPositiveScale);
       own.by_negatives = -own.slopes[kNegativeOffset] / scale;
       return {.top = p.top, .factor = -own.slopes[kPositiveOffset] / p.sum};
+    }
+    if (rule.form == Form::kProxy) {
+      const Cost<double> push = softplus(n.value), pull = softplus(p.value);
+      const double pull_slope = rule.positive_weight * pull.slope;
+      own.cost = push.value + rule.positive_weight * pull.value, own.by_negatives = push.slope;
+      own.slopes[kScale] = push.slope * n.mean_level + pull_slope * p.mean_level;
+      own.slopes[kPositiveOffset] = pull_slope * scale;
+      own.slopes[kNegativeOffset] = -push.slope * scale;
+      return {.top = p.top, .factor = -pull_slope * scale / p.sum};
     }
     const auto [cost, slope, active] = softplus(n.value - sign * p.value);
     own.cost = cost, own.by_negatives = slope;
