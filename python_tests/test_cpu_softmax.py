@@ -160,7 +160,10 @@ def test_hits_are_exact_and_a_copy_of_the_positive_is_a_miss(layout, spread):
     wins = (distances <= distances.gather(1, partners[:, None])).sum(1) == 1
     assert 0 < wins.sum() < len(wins)
     rule = SoftmaxRule("joint", 20.0, negative_offset=-2.0, self_paced=layout == "self-paced")
-    assert cpu.softmax_sums(batch, rule, Request()).hits.tolist() == [len(wins), wins.sum()]
+    assert cpu.softmax_sums(batch, rule, Request(hits=True)).hits.tolist() == [
+        len(wins),
+        wins.sum(),
+    ]
 
 
 def test_an_unknown_form_is_refused():
