@@ -15,6 +15,29 @@ _DIRECT_ROWS = 25  # up to here torch.cdist subtracts rows, rather than expand t
 _TIE = 2e-5  # of a distance: the numerical promise, for each of a triplet's two
 
 
+class PairList:
+    """Pairs that come a strip at a time.
+
+    They are copied into one block that doubles. Many small ones would stay behind in the room that
+    each strip frees, so that the next would not fit there, and the process would keep growing.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.block, self.length = torch.empty((2, 0), dtype=torch.int64, device=device), 0
+
+    def extend(self, anchors: Tensor, others: Tensor, first: int) -> None:
+        """The anchors are counted from `first`."""
+        start, self.length = self.length, self.length + len(anchors)
+        if self.length > self.block.shape[1]:
+            old, self.block = self.block, self.block.new_empty(2, 2 * self.length)
+            self.block[:, :start] = old[:, :start]
+        torch.add(anchors, first, out=self.block[0, start : self.length])
+        self.block[1, start : self.length] = others
+
+    def columns(self) -> Columns:
+        return tuple(column[: self.length].clone() for column in self.block)
+
+
 def _same_label(batch: Batch) -> Tensor:
     assert batch.labels is not None
     return batch.labels[:, None] == (batch.labels if batch.ref_labels is None else batch.ref_labels)

@@ -25,7 +25,7 @@ from ...ops.objective import Objective
 from ...stats import Stats, read_stats
 from ...torch_private import outside_func_transforms
 from .batches import is_similarity
-from .listing import Columns, every_pair, few_triplets
+from .listing import Columns, PairList, every_pair, few_triplets
 from .strips import (
     Bounds,
     Mined,
@@ -97,17 +97,20 @@ class Selection:
 
     def _list(self, limit: int) -> Columns | None:
         """Gives up as soon as the anchors so far have more than their share of `limit` entries."""
-        batch, parts, length = self.batch, [], 0
+        batch, length = self.batch, 0
         if batch.is_empty:
             return *every_pair(batch, True), *every_pair(batch, False)
+        positives, negatives = PairList(batch.rows.device), PairList(batch.rows.device)
         for strip in strips(batch):
             mined = self.mine(strip) if limit < sys.maxsize else self._mine_for_reading(strip)
             length += len(mined.anchors) + count_marks(mined.negatives)
             if length * len(batch.rows) > limit * strip.stop:
                 return None
-            a2, n = marked(mined.negatives)
-            parts.append((mined.anchors + strip.start, mined.positives, a2.add_(strip.start), n))
-        return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
+            if strip == slice(0, len(batch.rows)):
+                return mined.anchors, mined.positives, *marked(mined.negatives)
+            positives.extend(mined.anchors, mined.positives, strip.start)
+            negatives.extend(*marked(mined.negatives), strip.start)
+        return *positives.columns(), *negatives.columns()
 
     def _mine_for_reading(self, strip: slice) -> Mined:
         return self.mine(strip)
