@@ -13,6 +13,9 @@ from .losses.cosface import cosface_loss
 from .losses.info_nce import info_nce_loss
 from .losses.multi_similarity import multi_similarity_loss
 from .losses.ntxent import ntxent_loss
+from .losses.proxy_anchor import proxy_anchor_loss
+from .losses.sigmoid import sigmoid_loss
+from .losses.similarity import similarity_loss
 from .losses.supcon import supcon_loss
 from .losses.triplet import triplet_loss
 from .mining import mine_triplets
@@ -24,6 +27,8 @@ from .modules import (
     InfoNCELoss,
     MultiSimilarityLoss,
     NTXentLoss,
+    ProxyAnchorLoss,
+    SigmoidLoss,
     SupConLoss,
     TripletLoss,
 )
@@ -41,6 +46,8 @@ __all__ = [
     "InfoNCELoss",
     "MultiSimilarityLoss",
     "NTXentLoss",
+    "ProxyAnchorLoss",
+    "SigmoidLoss",
     "Stats",
     "SupConLoss",
     "TripletLoss",
@@ -59,6 +66,9 @@ __all__ = [
     "ntxent_loss",
     "pairwise_distances",
     "per_sample_grad_norms",
+    "proxy_anchor_loss",
+    "sigmoid_loss",
+    "similarity_loss",
     "supcon_loss",
     "triplet_loss",
 ]

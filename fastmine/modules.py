@@ -1,6 +1,7 @@
 """The losses as modules, which also describe the last batch that they saw."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from .arguments.batches import Labels, Listed
 from .arguments.options import Options
-from .arguments.values import check_count
+from .arguments.values import check_count, check_flag, check_number
 from .backends.protocol import Batch, LossSums
 from .losses.arcface import arcface_options
 from .losses.circle import circle_options
@@ -18,11 +19,15 @@ from .losses.cosface import cosface_options
 from .losses.info_nce import info_nce_options
 from .losses.multi_similarity import multi_similarity_options
 from .losses.ntxent import ntxent_options
+from .losses.proxy_anchor import proxy_anchor_options
+from .losses.sigmoid import sigmoid_options
 from .losses.supcon import supcon_options
 from .losses.triplet import triplet_options
 from .ops.loss import fused_loss
 from .ops.objective import Objective
 from .stats import Stats, read_stats
+
+_LARGEST_SCALE = 100  # CLIP's, for a learnt one
 
 
 class FusedLossModule(nn.Module):
@@ -49,12 +54,14 @@ class FusedLossModule(nn.Module):
         self._last: list[LossSums] = []  # a list, since setting a module's attribute is slow
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also takes a module that 0.2.0 pickled, whose last batch is forgotten."""
+        """Options that an earlier release lacked get their defaults. 0.2.0's last batch is lost."""
+        parameters = inspect.signature(type(self).parse).parameters
         if "_parse" in state:
-            names = tuple(inspect.signature(type(self).parse).parameters)
-            state = state | {"cosine": False, "_option_names": names, "_last": []}
-            del state["_parse"]
-        super().__setstate__(state)
+            state = {name: x for name, x in state.items() if name != "_parse"} | {"_last": []}
+        super().__setstate__(state | {"_option_names": tuple(parameters)})
+        for name, parameter in parameters.items():
+            if not hasattr(self, name):
+                setattr(self, name, parameter.default)
 
     @property
     def report(self) -> LossSums | None:
@@ -70,8 +77,9 @@ class FusedLossModule(nn.Module):
         """‖∂L/∂embeddingᵢ‖ for the last batch; None if its forward pass made no gradient."""
         return None if self.report is None else self.report.scores
 
-    def options(self) -> Options:
-        return type(self).parse(*[getattr(self, name) for name in self._option_names])
+    def options(self, **changes: Any) -> Options:
+        own = {name: getattr(self, name) for name in self._option_names}
+        return type(self).parse(**own | changes)
 
     def compute(self, batch: Batch, objective: Objective) -> Tensor:
         loss, report = fused_loss(batch, objective)
@@ -120,13 +128,75 @@ class ContrastiveLoss(FusedLossModule):
         return self.compute(*self.options().bind(*tensors))
 
 
-class InfoNCELoss(FusedLossModule):
-    """`info_nce_loss` as a module. Its scores are the queries'."""
+class KeyedLoss(FusedLossModule):
+    """A loss of queries and keys. Its scores are the queries'."""
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        *,
+        targets: Labels | None = None,
+        key_ids: Labels | None = None,
+        ref_embeddings: Tensor | None = None,
+    ) -> Tensor:
+        tensors = queries, keys, targets, key_ids, ref_embeddings
+        return self.compute(*self.options().bind_keys(*tensors))
+
+    def _start_of(self, name: str) -> float:
+        """Takes an option's number, for which a parameter will stand from now on."""
+        start = check_number(f"with learn=True, {name}", getattr(self, name), "finite")
+        delattr(self, name)
+        return start
+
+
+class InfoNCELoss(KeyedLoss):
+    """`info_nce_loss` as a module.
+
+    With `learn`, it owns the parameter `log_scale`, which starts at −log temperature. As in CLIP,
+    the scale is capped at 100. `temperature` then gives the current value.
+    """
 
     parse = info_nce_options
 
-    def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
-        return self.compute(*self.options().bind_keys(queries, keys))
+    def __init__(self, *, learn: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        check_flag("learn", learn)
+        if learn:
+            if (start := self._start_of("temperature")) < 1 / _LARGEST_SCALE:
+                raise ValueError(f"a learnt temperature must start at 0.01 or more, not {start}")
+            self.log_scale = nn.Parameter(torch.tensor(-math.log(start)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "temperature" and name not in self._parameters and hasattr(self, "log_scale"):
+            log_scale = _in_full(self.log_scale)
+            return (-log_scale.clamp(max=math.log(_LARGEST_SCALE))).exp()
+        return super().__getattr__(name)
+
+
+class SigmoidLoss(KeyedLoss):
+    """`sigmoid_loss` as a module.
+
+    With `learn`, it owns the parameters `log_scale` and `bias`. `scale` gives the current value.
+    """
+
+    parse = sigmoid_options
+
+    def __init__(self, *, learn: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        check_flag("learn", learn)
+        if learn:
+            self.log_scale = nn.Parameter(torch.tensor(math.log(self._start_of("scale"))))
+            self.bias = nn.Parameter(torch.tensor(self._start_of("bias")))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "scale" and name not in self._parameters and hasattr(self, "log_scale"):
+            return _in_full(self.log_scale).exp()
+        return super().__getattr__(name)
+
+
+def _in_full(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 class LabelledSoftmaxLoss(FusedLossModule):
@@ -170,21 +240,34 @@ class CircleLoss(LabelledSoftmaxLoss):
 class ClassifierLoss(FusedLossModule):
     """Owns `weight`, a row for each class, which the optimiser must be given too."""
 
-    def __init__(self, num_classes: int, embedding_size: int, **options: Any) -> None:
+    def __init__(
+        self, num_classes: int, embedding_size: int, *, sub_centers: int = 1, **options: Any
+    ) -> None:
         super().__init__(**options)
         shape = (
             check_count("num_classes", num_classes),
+            *([sub_centers] if check_count("sub_centers", sub_centers) > 1 else []),
             check_count("embedding_size", embedding_size),
         )
         # Only a row's direction counts. Rows of about unit length turn at a usual learning rate.
         self.weight = nn.Parameter(torch.empty(shape).normal_(std=embedding_size**-0.5))
 
-    def forward(self, embeddings: Tensor, labels: Labels) -> Tensor:
-        return self.compute(*self.options().bind_classes(embeddings, labels, self.weight))
+    def forward(self, embeddings: Tensor, labels: Labels, **options: Any) -> Tensor:
+        """`options` hold for this call alone, such as a `margin` for each row."""
+        return self.compute(*self.options(**options).bind_classes(embeddings, labels, self.weight))
+
+
+class ProxyAnchorLoss(ClassifierLoss):
+    """`proxy_anchor_loss` as a module."""
+
+    parse = proxy_anchor_options
+
+    def __init__(self, num_classes: int, embedding_size: int, **options: Any) -> None:
+        super().__init__(num_classes, embedding_size, sub_centers=1, **options)
 
 
 class ArcFaceLoss(ClassifierLoss):
-    """`arcface_loss` as a module."""
+    """`arcface_loss` as a module. With `sub_centers`, its weight is C×K×D."""
 
     parse = arcface_options
 
@@ -206,4 +289,6 @@ LOSSES: dict[str, type[FusedLossModule]] = {
     "circle": CircleLoss,
     "arcface": ArcFaceLoss,
     "cosface": CosFaceLoss,
+    "sigmoid": SigmoidLoss,
+    "proxy_anchor": ProxyAnchorLoss,
 }

@@ -19,9 +19,8 @@ if not torch.cuda.is_available():
 import fastmine
 from fastmine.app.allocator import reuse_freed_memory
 from fastmine.backends.cpu import instruction_sets
-from python_tests import pairwise
+from python_tests import pairwise, tensor_cores
 from python_tests.gpu.triton_cases import emulate_matrix_products, speed_up_interpreter
-from python_tests.softmax_cases import SOFTMAX_LOSSES
 
 if not torch.cuda.is_available() and "triton" in fastmine.available_backends():
     emulate_matrix_products()
@@ -60,6 +59,7 @@ def pytest_collection_modifyitems(config, items):
 class BackendUnderTest:
     name: str
     device: str
+    has_tensor_cores: bool = False
 
     @property
     def slow(self):
@@ -94,7 +94,6 @@ def cuda_lacks(function, arguments, options):
     labels = arguments[1] if len(arguments) > 1 else None
     return (
         getattr(function, "__name__", "") in absent.split()
-        or getattr(function, "__name__", "").removesuffix("_loss") in SOFTMAX_LOSSES
         or options.get("mining", "hard") != "hard"
         or options.get("loss", "triplet") != "triplet"
         or options.get("swap")
@@ -103,8 +102,11 @@ def cuda_lacks(function, arguments, options):
     )
 
 
-def backend_names():
-    names = [name for name in fastmine.available_backends() if name != "cpu"]
+def backend_names(softmax=False):
+    lacking = ("cuda", "triton") if softmax else ("chunked",)
+    names = [name for name in fastmine.available_backends() if name not in ("cpu", *lacking)]
+    if softmax:  # on a GPU, or with its tensor cores emulated
+        names.append("chunked-gpu")
     if os.environ.get("FASTMINE_TEST_LAZY") == "1":  # set by gpu/second_device.py
         names.append("lazy")
     return [f"cpu-{name}" for name in instruction_sets.supported()] + names
@@ -121,6 +123,10 @@ def under_test(request):
     if request.param == "lazy":
         yield BackendUnderTest("cpu", str(request.getfixturevalue("lazy")))
         return
+    if request.param == "chunked-gpu":
+        with contextlib.nullcontext() if torch.cuda.is_available() else tensor_cores.emulated():
+            yield BackendUnderTest("chunked", "cuda" if torch.cuda.is_available() else "cpu", True)
+        return
     name, _, instruction_set = request.param.partition("-")
     on_gpu = name in ("cuda", "triton") and torch.cuda.is_available()
     with instruction_sets.forced(instruction_set) if instruction_set else contextlib.nullcontext():
@@ -129,6 +135,11 @@ def under_test(request):
 
 @pytest.fixture(params=backend_names())
 def backend(request):
+    yield from under_test(request)
+
+
+@pytest.fixture(params=backend_names(softmax=True))
+def softmax_backend(request):
     yield from under_test(request)
 
 

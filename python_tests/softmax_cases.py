@@ -7,8 +7,9 @@ from python_tests import softmax_brute_force
 from python_tests.cases import assert_near
 
 LABELLED = ("ntxent", "supcon", "multi_similarity", "circle")
-CLASSIFIERS = ("arcface", "cosface")
-SOFTMAX_LOSSES = (*LABELLED, "info_nce", *CLASSIFIERS)
+KEYED = ("info_nce", "sigmoid")
+CLASSIFIERS = ("arcface", "cosface", "proxy_anchor")
+SOFTMAX_LOSSES = (*LABELLED, *KEYED, *CLASSIFIERS)
 # Usual values of each loss's numbers, and those that make its largest scale 250.
 NUMBERS = {
     "info_nce": ({"temperature": 0.05}, {"temperature": 0.004}),
@@ -18,12 +19,14 @@ NUMBERS = {
     "circle": ({"margin": 0.4, "gamma": 80.0}, {"gamma": 250.0, "margin": 0.25}),
     "arcface": ({"margin": 0.5, "scale": 64.0}, {"scale": 250.0}),
     "cosface": ({"margin": 0.35, "scale": 64.0}, {"scale": 250.0}),
+    "sigmoid": ({"scale": 10.0, "bias": -10.0}, {"scale": 250.0, "bias": -60.0}),
+    "proxy_anchor": ({"margin": 0.1, "alpha": 32.0}, {"alpha": 250.0}),
 }
 
 
 def arguments_for(name, x, labels, others):
     """`others` has a row for each row of x, and more. It gives the keys, or the classes' weight."""
-    if name == "info_nce":
+    if name in KEYED:
         return x, others
     return (x, labels, others) if name in CLASSIFIERS else (x, labels)
 
@@ -54,6 +57,8 @@ def assert_softmax_matches(backend, name, arguments, options, floor=0.0):
         getattr(softmax_brute_force, f"{name}_loss"), arguments, options, torch.float64
     )
     tolerance = 1e-9 if arguments[0].dtype is torch.float64 else 1e-4
+    if backend.has_tensor_cores and arguments[0].dtype.itemsize == 2:
+        tolerance = 5e-3
     assert value.dtype is torch.promote_types(arguments[0].dtype, torch.float32)
     assert_near(value, expected, tolerance, floor * tolerance)
     for gradient, expected_gradient in zip(gradients, expected_gradients, strict=True):

@@ -11,6 +11,7 @@ from python_tests import brute_force, softmax_brute_force
 from python_tests.cases import LAYOUTS, REDUCTIONS, assert_near, labels_for
 from python_tests.softmax_cases import (
     CLASSIFIERS,
+    KEYED,
     LABELLED,
     NUMBERS,
     SOFTMAX_LOSSES,
@@ -21,6 +22,11 @@ from python_tests.softmax_cases import (
 
 EVERY_LOSS = pytest.mark.parametrize("name", SOFTMAX_LOSSES)
 DTYPES = (torch.float32, torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+@pytest.fixture
+def backend(softmax_backend):
+    return softmax_backend
 
 
 def pick(*choices):
@@ -39,11 +45,25 @@ def draw_call(name, most_rows):
         options[option] = pick(value, torch.tensor(value, dtype=torch.float64))
     if name in CLASSIFIERS:
         classes = int(torch.randint(1, 2 * most_rows, ()))
-        return (points(rows), torch.randint(classes, (rows,)), points(classes)), options
+        weight = points(classes)
+        if name != "proxy_anchor" and pick(False, True):
+            options["label_smoothing"] = pick(0.0, 0.1)
+            weight = pick(weight, points(3 * classes).view(classes, 3, width))
+            for margin in {"arcface": ["margin", "cosine_margin"], "cosface": ["margin"]}[name]:
+                options[margin] = pick(0.2, torch.rand(rows, dtype=torch.float64) - 0.3)
+        return (points(rows), torch.randint(classes, (rows,)), weight), options
     options["normalize"] = pick(True, False)
-    if name == "info_nce":
-        options["symmetric"] = pick(False, True)
-        return (points(rows), points(rows + pick(0, 1, rows))), options
+    if name in KEYED:
+        keys = rows + pick(0, 1, rows)
+        variants = {"key_ids": torch.randint(keys, (keys,)), "ref_embeddings": points(pick(0, 9))}
+        variants["targets"] = torch.randint(keys, (rows,))
+        if name == "info_nce":
+            options["symmetric"] = pick(False, True)
+            variants["label_smoothing"] = 0.2
+            if dtype.itemsize > 2:  # in half precision some key lies within rounding of the limit
+                variants["ignore_above"] = 0.1
+        options |= {option: value for option, value in variants.items() if pick(0, 0, 1)}
+        return (points(rows), points(keys)), options
     layout = pick(*LAYOUTS)
     if pick(False, True):
         refs = int(torch.randint(1, most_rows, ()))
@@ -67,7 +87,7 @@ def hard_call(name, kind, rows, width):
         points = torch.randn(width) + float(kind.split()[1]) * noise
     elif kind == "tight classes":
         centres = torch.randn(rows + 5, width)
-        own = centres[torch.arange(rows) if name == "info_nce" else labels]
+        own = centres[torch.arange(rows) if name in KEYED else labels]
         points = torch.cat([own, centres]) + 1e-2 * noise
     else:
         points = noise
@@ -140,9 +160,10 @@ def test_gradcheck(backend, name):
 @pytest.mark.parametrize("name", LABELLED)
 def test_stats_and_scores(backend, name):
     x, labels = torch.randn(21, 5, requires_grad=True), labels_for("uneven", 21)
-    labels[0] = 99
+    labels[:9] = torch.tensor([99, 98, 98, 97, 97, 96, 96, 95, 95])
+    x.detach()[2:5:2] = x.detach()[1:5:2] * 2 + 0.01
     module = LOSSES[name](backend=backend.name)
-    backend(lambda *tensors, backend: module(*tensors), x, labels, beyond_cuda=True).backward()
+    backend(lambda *tensors, backend: module(*tensors), x, labels).backward()
     assert_near(module.scores, x.grad.norm(dim=1), 1e-5)
     assert_near(backend(fastmine.importance_scores, x, labels, loss=name), module.scores, 1e-5)
 
@@ -150,5 +171,6 @@ def test_stats_and_scores(backend, name):
     kept = p.any(1) | (name == "multi_similarity")
     terms = p.sum() if name == "ntxent" else kept.sum()
     means = d[p].mean(), d[n & kept[:, None]].mean()
-    expected = terms, terms, (~kept).sum(), *means, d.mean().sqrt()
-    assert module.stats[:-1] == pytest.approx([value.item() for value in expected], rel=1e-5)
+    accuracy = (d.where(p, 0).sum(1) < d.where(n, 9).amin(1))[p.sum(1) == 1].double().mean()
+    expected = terms, terms, (~kept).sum(), *means, d.mean().sqrt(), accuracy
+    assert module.stats == pytest.approx([value.item() for value in expected], rel=1e-5)

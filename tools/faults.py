@@ -78,9 +78,6 @@ _TABLE = {
         "left-out": ("triplets.py", "tl.where(tile == 0, left_out", "tl.where(tile >= 0, left_out"),
         "tile-order": ("tiles.py", "(tile // blocks)", "(tile % blocks)"),
     },
-    ("triton", "gpu/test_triton_softmax.py"): {
-        "softmax-merge": ("logits.py", " + side[4] * expm1(u)", ""),
-    },
     ("triton", "test_hard_negatives.py"): {
         "search-beyond": ("search.py", "squares + errors >= floors", "squares - errors >= floors"),
     },

@@ -12,6 +12,7 @@ from .values import as_tensor, check_indices, check_length, check_rows, check_te
 
 Labels = Tensor | np.ndarray | Sequence[Any]
 Listed = Sequence[Tensor]
+_NO_ID = -(2**63)  # for the rows of a queue, if `key_ids` covers only the keys
 
 
 def labelled_batch(
@@ -60,17 +61,39 @@ def unlabelled_batch(
     return Batch(rows, refs, self_indices=self_indices, metric=metric, normalize=normalize)
 
 
-def keyed_batch(queries: Tensor, keys: Tensor, metric: Metric, normalize: bool) -> Batch:
-    """A batch in which key i is the positive of query i."""
+def keyed_batch(
+    queries: Tensor,
+    keys: Tensor,
+    metric: Metric,
+    normalize: bool,
+    targets: Labels | None = None,
+    key_ids: Labels | None = None,
+    queue: Tensor | None = None,
+) -> Batch:
+    """A batch in which each query's positive is its target: by default, the key of its number."""
     check_tensor("keys", keys)
     _check_sides("queries", queries, "keys", keys, None)
-    if keys.shape[0] < queries.shape[0]:
+    if targets is not None:
+        labels = _checked_indices("targets", targets, "queries", queries)
+    elif keys.shape[0] < queries.shape[0]:
         raise ValueError(
             f"keys has {keys.shape[0]} rows but queries has {queries.shape[0]}; "
-            "each query needs its own key"
+            "each query needs its own key, or an entry in targets"
         )
-    own = torch.arange(queries.shape[0], device=queries.device)
-    return Batch(queries, keys, labels=own, metric=metric, normalize=normalize)
+    else:
+        labels = torch.arange(queries.shape[0], device=queries.device)
+    refs, ids = keys, None
+    if queue is not None:
+        _check_sides("queries", queries, "ref_embeddings", queue, None)
+        refs = torch.cat([keys, queue])
+    if key_ids is not None:
+        ids = as_tensor("key_ids", key_ids, keys.device)
+        check_indices("key_ids", ids, keys.device)
+        if ids.shape[0] != refs.shape[0]:
+            check_length("key_ids", ids, "keys", keys)
+            rest = labels.new_full((refs.shape[0] - ids.shape[0],), _NO_ID, dtype=torch.int64)
+            ids = torch.cat([ids.long(), rest])
+    return Batch(queries, refs, labels=labels, metric=metric, normalize=normalize, ref_ids=ids)
 
 
 def class_batch(
@@ -79,10 +102,15 @@ def class_batch(
     """A batch whose labels are numbers of rows of `weight`."""
     check_tensor("weight", weight)
     _check_sides("embeddings", embeddings, "weight", weight, None)
-    classes = as_tensor("labels", labels, embeddings.device)
-    check_indices("labels", classes, embeddings.device)
-    check_length("labels", classes, "embeddings", embeddings)
+    classes = _checked_indices("labels", labels, "embeddings", embeddings)
     return Batch(embeddings, weight, labels=classes, metric=metric, normalize=normalize)
+
+
+def _checked_indices(name: str, values: Labels, rows_name: str, rows: Tensor) -> Tensor:
+    indices = as_tensor(name, values, rows.device)
+    check_indices(name, indices, rows.device)
+    check_length(name, indices, rows_name, rows)
+    return indices
 
 
 def listed_batch(

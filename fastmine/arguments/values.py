@@ -13,10 +13,12 @@ from torch import Tensor
 MAX_ROWS = 2**30
 MAX_WIDTH = 2**20
 FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_RANGES = {
+RANGES = {
     "finite": (-sys.float_info.max, sys.float_info.max, "finite"),
     "not negative": (0.0, sys.float_info.max, "finite and at least 0"),
     "scale": (1e-15, 1e15, "positive, from 1e-15 to 1e15"),
+    "share": (0.0, 1.0, "from 0 to 1"),
+    "signed angle": (-math.pi, math.pi, "in radians, from −π to π"),
     "angle": (0.0, math.pi, "in radians, from 0 to π"),
 }
 
@@ -36,7 +38,7 @@ def check_number(name: str, value: Any, kind: str = "not negative") -> float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
         value = float(value)
-    low, high, words = _RANGES[kind]
+    low, high, words = RANGES[kind]
     if not low <= value <= high:
         raise ValueError(f"{name} must be {words}, not {value}")
     return value
@@ -76,8 +78,6 @@ def check_tensor(name: str, value: Any, device: torch.device | None = None) -> N
         raise TypeError(f"{name} must be a torch.Tensor, not {type(value).__name__}")
     if value.layout is not torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if value.is_meta:
-        raise ValueError(f"{name} is on the meta device, which holds no values")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device} but the embeddings are on {device}")
 

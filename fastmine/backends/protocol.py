@@ -46,6 +46,10 @@ class Batch(NamedTuple):
     metric: Metric = "squared"
     normalize: bool = False  # scale rows to length 1; a zero row stays zero and gets no gradient
     beyond: Tensor | None = None  # only for `nearest`: (B,), working type, not NaN
+    # (M,) int64, for labels that number the references. One that has the id of an anchor's
+    # positive is no negative of it.
+    ref_ids: Tensor | None = None
+    low_precision: bool = False  # whether a softmax rule's caller has autocast or half rows
 
     @property
     def references(self) -> Tensor:
@@ -116,16 +120,20 @@ class SoftmaxRule(NamedTuple):
       "joint":    softplus(N + LSEₚ(−zₚ));
       "separate": softplus(N) ÷ scale + softplus(LSEₚ(−zₚ)) ÷ positive_scale. In this form alone
                   zₚ has `positive_scale` for its scale, and a side that is empty adds 0.
-    An anchor is left out if it lacks a positive or a negative; in the last form, if it lacks both.
+      "proxy":    softplus(N) + positive_weight·softplus(LSEₚ(−zₚ)); an empty side adds 0;
+      "sigmoid":  Σₙ softplus(zₙ) + softplus(−zₚ), for labels that number the references.
+    An anchor is left out if it lacks a positive or a negative; in the last three forms, if it
+    lacks both. Negatives that are only ignored still count for that.
 
     MINED and ACTIVE both count the terms. POSITIVES and NEGATIVES count the pairs of the anchors
     that were not left out, and TO_POSITIVES and TO_NEGATIVES add up their 1 − s.
 
     With `normalize`, the summed cost and its gradients are within 1e-4 of float64's,
     each relative to its own norm, for scales up to 250. So it is on a nearly collapsed batch.
+    docs/api.md says where the chunked back end promises less.
     """
 
-    form: Literal["pairs", "mean", "joint", "separate"] = "pairs"
+    form: Literal["pairs", "mean", "joint", "separate", "proxy", "sigmoid"] = "pairs"
     scale: float = 1.0
     positive_scale: float = 1.0
     positive_offset: float = 0.0
@@ -139,12 +147,29 @@ class SoftmaxRule(NamedTuple):
     # max(0, 2 − positive_offset − s), and zₙ by max(0, s + negative_offset). Only for "joint".
     self_paced: bool = False
     # Each anchor has a second term, in which its positive is set against the other anchors. It
-    # counts in MINED and ACTIVE alone. Only for "pairs", not angular, where anchor i's label is i.
+    # counts in MINED and ACTIVE alone, and no anchor is left out. Only for "pairs", not angular. A
+    # back end meets it only where anchor i's label is i, and without `ignore_above`.
     both_ways: bool = False
     positive_weight: float = 1.0
+    # The rest is only for "pairs", with labels that number the references. There, `angle` and
+    # `positive_offset` may also be tensors with a value for each anchor, and a negative `angle`
+    # always gives cos(θ + m).
+    smoothing: float = 0.0  # adds smoothing·(zₚ − the mean logit of the positive and the negatives)
+    ignore_above: float = math.inf  # negatives with s above the positive's plus this are ignored
+    # The references are that many blocks of C rows, and class c's s is the largest with its rows.
+    sub_centers: int = 1
+    has_targets: bool = False  # whether the labels are the caller's `targets`, not 0, 1, 2…
+    queue: int = 0  # the last references, which no label may name
 
 
-# The entries of `LossSums.slopes`.
+def row_numbers(rule: SoftmaxRule) -> dict[str, Tensor]:
+    """The rule's numbers that have a value for each anchor."""
+    numbers = {"angle": rule.angle, "positive_offset": rule.positive_offset}
+    return {name: x for name, x in numbers.items() if isinstance(x, Tensor) and x.dim()}
+
+
+# `LossSums.slopes` is ∂COST by each of these, weighted as the gradients are. If the rule has
+# `row_numbers`, each has a row, with every anchor's part.
 SLOPES = ("scale", "positive_scale", "positive_offset", "negative_offset", "angle")
 
 HingeRule = TripletRule | PairRule
@@ -203,7 +228,7 @@ class LossSums(NamedTuple):
     grad: Tensor | None  # ∂COST/∂rows
     ref_grad: Tensor | None  # ∂COST/∂refs
     grad_norms: Tensor | None  # (B,): the lengths of the rows of `grad`
-    slopes: Tensor | None = None  # ∂COST by each of SLOPES, weighted as the gradients are
+    slopes: Tensor | None = None  # see SLOPES
     # The reduced loss. A back end may give COST ÷ max(counts[mean_over], 1) here, and has then
     # divided `grad`, `ref_grad` and `grad_norms` likewise, which saves a GPU three launches.
     # Otherwise `fastmine.ops` fills it in, as it does `divisor` and `repeats`.
@@ -253,6 +278,7 @@ class Job(NamedTuple):
     by_name: bool = False  # whether the user chose this back end, which may then be a slow choice
     dtype: torch.dtype = torch.float32  # of the input, where there is no batch to show it
     k: int = 0  # only for "nearest"
+    request: Request = Request()  # only for the two sums
 
 
 class Backend(Protocol):
@@ -334,6 +360,10 @@ class Backend(Protocol):
 
 def working_type(rows: Tensor) -> torch.dtype:
     return torch.float64 if rows.dtype is torch.float64 else torch.float32
+
+
+def is_autocast(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda", "xpu", "mps") and torch.is_autocast_enabled(device.type)
 
 
 def sums_type(device: torch.device) -> torch.dtype:

@@ -27,10 +27,18 @@ from .protocol import (
     SoftmaxRule,
     Sum,
     TripletRule,
+    row_numbers,
     unknown_rule,
     working_type,
 )
-from .softmax_terms import Similarities, softmax_terms
+from .softmax_formulas import (
+    angular_margin,
+    cross_entropy,
+    labelled_terms,
+    logits,
+    masked_softmax,
+    softplus,
+)
 
 CHECKS_VALUES = False
 
@@ -141,10 +149,11 @@ class _Terms(NamedTuple):
     """What a rule makes of one anchor."""
 
     costs: Tensor
-    active: Tensor
+    active: Tensor  # a flag for each term
     to_positives: Tensor
     to_negatives: Tensor
     left_out: bool = False
+    is_hit: bool = False
 
 
 def _triplet_terms(
@@ -218,14 +227,16 @@ def _add_up(
 ) -> LossSums:
     """Sums terms_of(anchor, points, references). `slopes` is the gradient of `numbers`."""
     counts, sums = numbers.new_zeros(len(Count), dtype=torch.int64), numbers.new_zeros(len(Sum))
+    hits = counts.new_zeros(2)
     costs, finite = numbers.new_zeros(len(batch.rows)), _is_finite(batch)
 
     def weighted_costs(points: Tensor, refs: Tensor) -> Iterator[Tensor]:
         sums[Sum.SPREAD] = points.detach().var(0, correction=0).sum().sqrt()
         for anchor in _anchors(batch, points, refs) if finite else ():
             terms, weights = terms_of(anchor, points, refs), request.anchor_weights
-            counts[Count.MINED] += len(terms.costs)
+            counts[Count.MINED] += len(terms.active)
             counts[Count.ACTIVE] += terms.active.sum()
+            hits.add_(hits.new_tensor([1, terms.is_hit]) * (len(terms.to_positives) == 1))
             counts[Count.LEFT_OUT] += terms.left_out
             counts[Count.POSITIVES] += len(terms.to_positives)
             counts[Count.NEGATIVES] += len(terms.to_negatives)
@@ -247,6 +258,7 @@ def _add_up(
         ref_grad=ref_grad if request.ref_grad else None,
         grad_norms=grad.norm(dim=1) if request.grad else None,
         slopes=slopes,
+        hits=hits if request.hits else None,
     )
 
 
@@ -263,45 +275,66 @@ def hinge_sums(batch: Batch, rule: HingeRule, request: Request) -> LossSums:
     return result._replace(slopes=None)
 
 
-def _with_angle(u: Tensor, v: Tensor, angle: Any) -> Tensor:
-    """ArcFace's cos(θ + angle)."""
-    cos = (u * v).sum(-1)
-    # Unlike √(1 − cos²), this neither cancels nor has an infinite slope at θ = 0.
-    sin = ((u - v).norm(dim=-1) * (u + v).norm(dim=-1) / 2).where(u.any() & v.any(-1), 1)
-    turned = cos * angle.cos() - sin * angle.sin()
-    return turned.where(cos >= -angle.cos(), cos - angle * angle.sin())
-
-
-def _softmax_terms(anchor: _Anchor, points: Tensor, refs: Tensor, rule: SoftmaxRule) -> _Terms:
-    def costs_of(near: Tensor, far: Tensor) -> Tensor:
-        p, n = (Similarities(torch.zeros_like(s, dtype=torch.int64), s) for s in (near, far))
-        return softmax_terms(rule, p, n, 1)[1]
-
-    i, d, p, n = anchor
-    costs = costs_of(_with_angle(points[i], refs[p], rule.angle) if rule.angular else -d[p], -d[n])
-    kept = len(costs) > 0
-    if rule.both_ways:
-        column = points @ refs[i]
-        costs = torch.cat(
-            [costs, costs_of(column[i, None], torch.cat([column[:i], column[i + 1 :]]))]
-        )
-    to_positives, to_negatives = (1 + d[side if kept else side[:0]] for side in (p, n))
-    return _Terms(
-        costs, torch.ones_like(costs, dtype=torch.bool), to_positives, to_negatives, not kept
+def _labelled_terms(anchor: _Anchor, rule: SoftmaxRule) -> _Terms:
+    _, d, p, n = anchor
+    every = torch.arange(len(d), device=d.device)[None]
+    negatives = masked_softmax(logits(rule, -d[None], False).values, torch.isin(every, n))
+    terms = labelled_terms(
+        rule, logits(rule, -d[None], True).values, torch.isin(every, p), negatives
     )
+    count = int(terms.count)
+    p, n = (side if count else side[:0] for side in (p, n))
+    is_hit = len(p) == 1 and bool((d[p] < d[n]).all())
+    return _Terms(terms.costs, d.new_ones(count) > 0, 1 + d[p], 1 + d[n], not count, is_hit)
+
+
+def _target_terms(
+    u: Tensor, refs: Tensor, target: int, ids: Tensor | None, rule: SoftmaxRule
+) -> _Terms:
+    """For the point u, whose one positive is the class `target`."""
+    s, centre = (u * refs).sum(1).view(rule.sub_centers, -1).max(0)
+    ids = torch.arange(len(s), device=s.device) if ids is None else ids
+    near = s[target, None]
+    far = s[(ids != ids[target]) & (s <= near + rule.ignore_above)]
+    change: Any = 0
+    if rule.angular:
+        v = refs[centre[target] * len(s) + target]
+        distance = ((u - v).square().sum() / 2).where(u.any() & v.any(), 1)
+        change = angular_margin(distance, rule.angle).change  # type: ignore[arg-type]
+    z_p, z_n = logits(rule, near + change, True).values, logits(rule, far, False).values
+    if rule.form == "sigmoid":
+        costs = softplus(-z_p) + softplus(z_n).sum()
+    else:
+        count = torch.full_like(z_p, len(far))
+        costs = cross_entropy(rule, z_p, z_n.logsumexp(0), z_n.sum(), count).costs
+    if len(s) == 1 and rule.form == "pairs" and not rule.both_ways:
+        return _Terms(costs, far > 0, far, far, left_out=True)
+    return _Terms(costs, s.new_ones(1) > 0, 1 - near, 1 - far, is_hit=bool((near > far).all()))
 
 
 @_own_autograd()
 def softmax_sums(batch: Batch, rule: SoftmaxRule, request: Request) -> LossSums:
-    values = [getattr(rule, name) for name in SLOPES]
-    numbers = batch.rows.new_tensor(values, dtype=torch.float64, requires_grad=True)
+    numbers = batch.rows.new_empty(len(SLOPES), len(batch.rows), dtype=torch.float64)
+    for row, name in zip(numbers, SLOPES, strict=True):
+        row.copy_(torch.as_tensor(getattr(rule, name), dtype=torch.float64).detach())
+    numbers.requires_grad_()
 
     def terms_of(anchor: _Anchor, points: Tensor, refs: Tensor) -> _Terms:
-        fields: Any = dict(zip(SLOPES, numbers, strict=True))
-        return _softmax_terms(anchor, points, refs, rule._replace(**fields))
+        i, ids = anchor.row, batch.ref_ids
+        fields: Any = dict(zip(SLOPES, numbers[:, i], strict=True))
+        own = rule._replace(**fields)
+        if batch.refs is None or batch.ref_labels is not None:
+            return _labelled_terms(anchor, own)
+        terms = _target_terms(points[i], refs, int(anchor.positives), ids, own)
+        if not rule.both_ways:
+            return terms
+        down = _target_terms(refs[i], points, i, None if ids is None else ids[: len(points)], own)
+        return terms._replace(costs=terms.costs + down.costs, active=terms.active.repeat(2))
 
     result = _add_up(batch, request, terms_of, numbers)
-    return result if request.slopes else result._replace(slopes=None)
+    assert result.slopes is not None
+    slopes = result.slopes if row_numbers(rule) else result.slopes.sum(1)
+    return result._replace(slopes=slopes if request.slopes else None)
 
 
 def extremes(batch: Batch, positive: Pick, negative: Pick, progress: Progress | None) -> Tensor:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from ..backends.protocol import Job, PairRule, SoftmaxRule, TripletRule
+from ..backends.protocol import Job, PairRule, Request, SoftmaxRule, TripletRule
 from ..ops.dispatch import load, refusal
 from ..ops.probes import Kind, Probe, disagreement
 
-_HARD = Kind("hinge_sums", rule=TripletRule(margin=0.9), normalize=True, label_axes=1, aligned=True)
+_HARD = Kind("hinge_sums", rule=TripletRule(margin=0.9), normalize=True, label_axes=1, width=16)
 _SEMIHARD = _HARD._replace(rule=TripletRule("semihard", margin=0.9))
 _SUPCON = _HARD._replace(primitive="softmax_sums", rule=SoftmaxRule("mean", 3.0), metric="dot")
 _ARCFACE = SoftmaxRule("pairs", 3.0, angular=True, angle=0.9)
@@ -19,7 +19,10 @@ KINDS = {
     "window loss": _HARD._replace(rule=TripletRule("band", margin=0.9, low=0.0, high=0.9)),
     "contrastive loss": Kind("hinge_sums", rule=PairRule(), metric="euclidean", label_axes=1),
     "SupCon loss": _SUPCON,
-    "ArcFace loss": _SUPCON._replace(rule=_ARCFACE, refs=True, numbered=True),
+    "SupCon loss, bfloat16": _SUPCON._replace(dtype=torch.bfloat16, precision="half"),
+    "ArcFace loss": _SUPCON._replace(
+        rule=_ARCFACE, refs=True, numbered=True, request=Request(True, True)
+    ),
     "batch-hard mining": _HARD._replace(primitive="extremes"),
     "semi-hard mining": _SEMIHARD._replace(primitive="list_triplets"),
     "nearest neighbours": Kind("nearest", refs=True),

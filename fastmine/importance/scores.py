@@ -27,10 +27,11 @@ def importance_scores(
     check_choice("loss", loss, modules.LOSSES)
     kind = modules.LOSSES[loss]
     options = kind.parse(**{n: arguments.pop(n) for n in _OPTION_NAMES[loss] if n in arguments})
-    if issubclass(kind, modules.InfoNCELoss):
+    if issubclass(kind, modules.KeyedLoss):
         if labels is not None:
-            raise TypeError("the info_nce loss has no labels; pass its keys as keys=")
-        bound = options.bind_keys(embeddings, arguments.pop("keys", None))
+            raise TypeError(f"the {loss} loss has no labels; pass its keys as keys=")
+        names = "keys", "targets", "key_ids", "ref_embeddings"
+        bound = options.bind_keys(embeddings, *[arguments.pop(name, None) for name in names])
     elif issubclass(kind, modules.ClassifierLoss):
         bound = options.bind_classes(embeddings, labels, arguments.pop("weight", None))
     else:

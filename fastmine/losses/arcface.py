@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..arguments.batches import Labels
 from ..arguments.options import Options, parse_options, parse_similarity
+from ..arguments.values import check_number
 from ..backends.protocol import SoftmaxRule
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
@@ -12,11 +13,19 @@ from ..ops.loss import fused_loss
 def arcface_options(
     margin: float | Tensor = 0.5,
     scale: float | Tensor = 64,
+    cosine_margin: float | Tensor = 0.0,
+    label_smoothing: float = 0.0,
     reduction: str = "mean",
     backend: str | None = None,
 ) -> Options:
-    angle = learnable("margin", margin, "angle")
-    rule = SoftmaxRule("pairs", learnable("scale", scale, "scale"), angular=True, angle=angle)
+    rule = SoftmaxRule(
+        "pairs",
+        scale=learnable("scale", scale, "scale"),
+        positive_offset=learnable("cosine_margin", cosine_margin, row_kind="finite"),
+        angular=True,
+        angle=learnable("margin", margin, "angle", row_kind="signed angle"),
+        smoothing=check_number("label_smoothing", label_smoothing, "share"),
+    )
     return parse_options(rule, parse_similarity(True), reduction, backend)
 
 
@@ -27,13 +36,19 @@ def arcface_loss(
     *,
     margin: float | Tensor = 0.5,
     scale: float | Tensor = 64,
+    cosine_margin: float | Tensor = 0.0,
+    label_smoothing: float = 0.0,
     reduction: str = "mean",
     backend: str | None = None,
 ) -> Tensor:
     """Cross-entropy over scale·cos θ, in which the true class's cos θ becomes cos(θ + margin).
 
     `margin` is in radians. Where θ + margin would pass π, it becomes cos θ − margin·sin margin.
-    θ is the angle to a row of `weight`, which is C×D, and `labels` are class numbers below C.
+    `cosine_margin` is then taken off, as in insightface's combined margin. Either margin may be a
+    tensor with a value for each row, which may be negative, as in AdaFace.
+
+    θ is the angle to a row of `weight`, which is C×D, and `labels` are class numbers below C. A
+    C×K×D weight has K sub-centres for each class, of which the nearest counts.
     """
-    options = arcface_options(margin, scale, reduction, backend)
+    options = arcface_options(margin, scale, cosine_margin, label_smoothing, reduction, backend)
     return fused_loss(*options.bind_classes(embeddings, labels, weight))[0]

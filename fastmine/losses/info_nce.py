@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from ..arguments.batches import Labels
 from ..arguments.options import Options, parse_options, parse_similarity
-from ..arguments.values import check_flag
+from ..arguments.values import check_flag, check_number
 from ..backends.protocol import SoftmaxRule
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
@@ -13,12 +14,20 @@ def info_nce_options(
     temperature: float | Tensor = 0.05,
     symmetric: bool = False,
     normalize: bool = True,
+    ignore_above: float | None = None,
+    label_smoothing: float = 0.0,
     reduction: str = "mean",
     backend: str | None = None,
 ) -> Options:
     check_flag("symmetric", symmetric)
-    scale = 1 / learnable("temperature", temperature, "scale")
-    rule = SoftmaxRule("pairs", scale=scale, both_ways=symmetric)
+    rule = SoftmaxRule(
+        "pairs",
+        scale=1 / learnable("temperature", temperature, "scale"),
+        both_ways=symmetric,
+        smoothing=check_number("label_smoothing", label_smoothing, "share"),
+    )
+    if ignore_above is not None:
+        rule = rule._replace(ignore_above=check_number("ignore_above", ignore_above, "finite"))
     return parse_options(rule, parse_similarity(normalize), reduction, backend)
 
 
@@ -29,14 +38,31 @@ def info_nce_loss(
     temperature: float | Tensor = 0.05,
     symmetric: bool = False,
     normalize: bool = True,
+    targets: Labels | None = None,
+    key_ids: Labels | None = None,
+    ignore_above: float | None = None,
+    label_smoothing: float = 0.0,
+    ref_embeddings: Tensor | None = None,
     reduction: str = "mean",
     backend: str | None = None,
 ) -> Tensor:
-    """With z = s ÷ temperature, query i costs LSEⱼ z(i, j) − z(i, i).
+    """With z = s ÷ temperature and the target t, query i costs LSEⱼ z(i, j) − z(i, t).
 
-    Key i is query i's positive, and all other keys are its negatives; there may be more keys than
-    queries. With `symmetric`, it costs the mean of that and of key i's cost among the queries.
     s is the cosine, or the dot product if `normalize` is off.
+
+    Args:
+        queries: B×D floats.
+        keys: M×D floats. All but a query's target are its negatives.
+        symmetric: CLIP's form. Query i costs the mean of the above, and of its target's cost among
+            the queries, to which the other options apply in the same way.
+        targets: each query's key, as B integers. By default query i has key i.
+        key_ids: M integers, such as hashes of the texts. Other keys with the target's id are
+            ignored. Ids for `ref_embeddings` may follow those of the keys.
+        ignore_above: keys whose s is above the target's s plus this are ignored.
+        label_smoothing: as in torch's cross-entropy, over the keys that are not ignored.
+        ref_embeddings: further negatives, such as a queue.
     """
-    options = info_nce_options(temperature, symmetric, normalize, reduction, backend)
-    return fused_loss(*options.bind_keys(queries, keys))[0]
+    options = info_nce_options(
+        temperature, symmetric, normalize, ignore_above, label_smoothing, reduction, backend
+    )
+    return fused_loss(*options.bind_keys(queries, keys, targets, key_ids, ref_embeddings))[0]

@@ -11,19 +11,18 @@ from ..backends.protocol import Backend, Job, sums_type
 from . import first_use
 from .recording import refuse_recording
 
-BACKENDS = ("cpu", "cuda", "triton", "reference")
-# The back ends that `backend=None` tries on a type of device, in order. The CPU's serves the rest.
-_GPU_BACKENDS = {"cuda": ("cuda", "triton")}
+BACKENDS = ("cpu", "cuda", "triton", "chunked", "reference")
 _CPU = torch.device("cpu")
 
 
 class Choice(NamedTuple):
+    name: str
     backend: Backend
     device: torch.device  # where it reads its tensors, which need not be where the job's are
 
 
 def available_backends() -> list[str]:
-    """Those of "cpu", "cuda", "triton" and "reference" that can run in this process."""
+    """Those of "cpu", "cuda", "triton", "chunked" and "reference" that can run in this process."""
     return [name for name in BACKENDS if refusal(name, None) is None]
 
 
@@ -38,7 +37,11 @@ def choose(name: str | None, job: Job) -> Choice:
         raise ValueError(f"backend={name!r} cannot serve this call: {cause}")
     elif _fault(name, job) is not None:
         name = "cpu"
-    return Choice(load(name), _CPU if name == "cpu" else float64_device(job.device))
+    if name == "chunked":
+        return Choice(name, load(name), job.device)
+    if job.device.type == "meta":
+        raise ValueError("the input is on the meta device, where only the softmax losses can run")
+    return Choice(name, load(name), _CPU if name == "cpu" else float64_device(job.device))
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -74,7 +77,10 @@ def _fault(name: str, job: Job) -> str | None:
 
 
 def _first_to_accept(job: Job) -> str:
-    names, reason = _GPU_BACKENDS.get(job.device.type, ()), "it has no kernels for that device"
+    names: tuple[str, ...] = ("cuda", "triton") if job.device.type == "cuda" else ()
+    if job.primitive == "softmax_sums":
+        names = ("chunked",)
+    reason = "it has no kernels for that device"
     # The second round takes a back end that is slow at this job, which still beats the CPU.
     for any_speed in (False, True):
         for name in names:
@@ -82,10 +88,11 @@ def _first_to_accept(job: Job) -> str:
             if (cause := refusal(name, asked) or _fault(name, job)) is None:
                 return name
             reason = f"its {name} back end cannot run, as {cause}"
-    _say_once(
-        f"fastmine copies tensors from {job.device.type} to the CPU and back: {reason}. "
-        'The results are exact. Pass backend="cpu" to choose this without a warning.'
-    )
+    if job.device.type != "meta":
+        _say_once(
+            f"fastmine copies tensors from {job.device.type} to the CPU and back: {reason}. "
+            'The results are exact. Pass backend="cpu" to choose this without a warning.'
+        )
     return "cpu"
 
 

@@ -1,5 +1,7 @@
 """Runs a loss on a back end, and reduces its sums. Autograd is not involved yet."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,15 +16,18 @@ from ..backends.protocol import (
     Rule,
     SoftmaxRule,
     Sum,
+    row_numbers,
     sums_type,
     working_type,
 )
+from .composed import composed_sums
 from .cosine import norms_without_axis, without_axis
-from .dispatch import choose
+from .dispatch import Choice, choose
 from .guards import guard_indices
 from .memory import plain
-from .objective import Objective, with_numbers
+from .objective import Objective, tensor_fields, with_numbers
 from .prepare import prepare
+from .recording import is_capturing
 
 _GRADIENTS = ("grad", "ref_grad", "grad_norms", "slopes")
 
@@ -33,25 +38,40 @@ def evaluate(batch: Batch, objective: Objective, request: Request) -> LossSums:
     `slopes` follows `slope_names`. With `request.anchor_weights`, the gradients are those of
     Σ weights·loss.
     """
-    rule, home = with_numbers(objective.rule), batch.rows.device
-    primitive = "softmax_sums" if isinstance(rule, SoftmaxRule) else "hinge_sums"
-    backend, device = choose(objective.backend, Job(primitive, home, batch, rule))
-    if request.anchor_weights is not None:
-        request = request._replace(anchor_weights=plain(request.anchor_weights.to(device)))
-    ready = prepare(batch, device)
-    is_hinge = primitive == "hinge_sums"
+    rule, home = objective.rule, batch.rows.device
+    is_hinge = not isinstance(rule, SoftmaxRule)
+    primitive = "hinge_sums" if is_hinge else "softmax_sums"
     asked = request._replace(slopes=False) if is_hinge and request.slopes else request
-    result = _sums(backend, primitive, ready, rule, asked)
+    choice = choose(objective.backend, Job(primitive, home, batch, rule, request=asked))
+    if numbers := tensor_fields(rule):
+        _refuse_frozen_numbers(numbers, home, choice)
+        moved: Any = {name: x.to(choice.device) for name, x in numbers.items() if x.dim()}
+        rule = (rule if choice.name == "chunked" else with_numbers(rule))._replace(**moved)
+    if request.anchor_weights is not None:
+        asked = asked._replace(anchor_weights=plain(request.anchor_weights.to(choice.device)))
+    ready = prepare(batch, choice.device)
+    result = _sums(choice.backend, primitive, ready, rule, asked)
     if batch.metric == "cosine" and ready.rows.shape[1] != batch.rows.shape[1]:
         result = _without_cosine_axis(result, ready)
     if is_hinge and request.slopes:
         result = result._replace(slopes=result.sums[Sum.MARGIN_SLOPE, None])
 
     result = _reduced(result, objective, working_type(ready.rows))
-    if device == home:
+    if choice.device == home:
         return result
     result = result._replace(sums=result.sums.to(sums_type(home)))
     return result._replace(**{name: x.to(home) for name, x in result.tensors().items()})
+
+
+def _refuse_frozen_numbers(numbers: dict[str, Tensor], home: torch.device, choice: Choice) -> None:
+    """A CUDA graph would replay the value that the host read while it was captured."""
+    on_host = [name for name, x in numbers.items() if x.is_cpu or choice.name != "chunked"]
+    if on_host and is_capturing(home):
+        cure = "put it on the GPU" if choice.name == "chunked" else "pass a number"
+        raise RuntimeError(
+            f"a CUDA graph cannot follow changes to the tensor that gives this loss its "
+            f"{on_host[0].replace('_', ' ')}, since the host reads it; {cure}"
+        )
 
 
 def _reduced(result: LossSums, objective: Objective, dtype: torch.dtype) -> LossSums:
@@ -82,21 +102,25 @@ def _reduced(result: LossSums, objective: Objective, dtype: torch.dtype) -> Loss
 def _sums(backend: Backend, primitive: str, batch: Batch, rule: Rule, request: Request) -> LossSums:
     """The primitive, for any batch: an empty one too, or one with a wrong index."""
     kernel = _nothing_mined if batch.is_empty else getattr(backend, primitive)
-    if backend.CHECKS_VALUES and kernel is not _nothing_mined:
+    # A softmax loss takes long enough for a pass over its labels not to count.
+    if backend.CHECKS_VALUES and not batch.is_empty and not isinstance(rule, SoftmaxRule):
         try:
             return kernel(batch, rule, request)
         except IndexError:
-            guard_indices(batch, isinstance(rule, PairRule))  # names the culprit
+            guard_indices(batch, rule)  # names the culprit
             raise
-    batch, clamped = guard_indices(batch, isinstance(rule, PairRule))
-    result = kernel(batch, rule, request)
-    if clamped is not None:
-        _spoil(result, clamped)
-    return result
+    batch, clamped = guard_indices(batch, rule)
+    if clamped is not None:  # which makes every float of the result NaN
+        batch = batch._replace(rows=batch.rows.masked_fill(clamped, torch.nan))
+    if isinstance(rule, SoftmaxRule):
+        return composed_sums(kernel, batch, rule, request)
+    return kernel(batch, rule, request)
 
 
 def _nothing_mined(batch: Batch, rule: Rule, request: Request) -> LossSums:
     result = LossSums.allocate(batch, request)
+    if isinstance(rule, SoftmaxRule) and row_numbers(rule) and result.slopes is not None:
+        result = result._replace(slopes=result.slopes.new_empty(len(result.slopes), 0))
     for part in result.tensors().values():
         part.zero_()
     if not isinstance(rule, PairRule) and batch.listed is None:

@@ -31,3 +31,10 @@ def first_order_only(gradients: list[Any], *sources: Tensor | None) -> list[Tens
     if not torch.is_grad_enabled():
         return gradients
     return [None if g is None else _FirstOrderOnly.apply(g, *sources) for g in gradients]
+
+
+def scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype, in_place: bool) -> Tensor:
+    """In one pass, which rounds to half precision only after any loss scale has been applied."""
+    if grad.dtype is dtype:
+        return grad.mul_(scale) if in_place else grad * scale
+    return torch.mul(grad, scale, out=torch.empty_like(grad, dtype=dtype))

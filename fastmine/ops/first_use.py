@@ -9,9 +9,11 @@ import torch
 from ..backends.protocol import Backend, Job
 from ..torch_private import outside_func_transforms
 from .probes import Kind, disagreement, kind_of
+from .recording import is_capturing
 
 # The back ends that have yet to pass `make gpu-check` on a GPU, each with its type of device.
 UNPROVEN = {("cuda", "cuda"), ("triton", "cuda")}
+UNPROVEN |= {("chunked", device_type) for device_type in ("cuda", "xpu", "mps")}
 
 _faults: dict[tuple[str, torch.device, Kind], str | None] = {}
 
@@ -23,7 +25,7 @@ def fault(name: str, job: Job, backend: Backend, cpu: Backend) -> str | None:
         return None
     key = name, device, kind_of(job)
     if key not in _faults:
-        if is_capturing(device):
+        if is_capturing(device):  # the check reads its results, which would end that
             return None
         with _apart_from_the_caller(device):
             _faults[key] = disagreement(key[2], backend, device, cpu)
@@ -35,14 +37,6 @@ def fault(name: str, job: Job, backend: Backend, cpu: Backend) -> str | None:
                 stacklevel=2,
             )
     return _faults[key]
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether a graph is being captured. The check reads its results, which would end that."""
-    if device.type != "cuda" or not torch.cuda.is_initialized():
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..backends.protocol import Batch
+from ..backends.protocol import Batch, PairRule, Rule, SoftmaxRule
 
 
 def first_non_finite_row(rows: Tensor | None) -> int | None:
@@ -12,7 +12,7 @@ def first_non_finite_row(rows: Tensor | None) -> int | None:
     return int(rows.isfinite().all(1).logical_not().nonzero()[0])
 
 
-def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | None]:
+def guard_indices(batch: Batch, rule: Rule | None = None) -> tuple[Batch, Tensor | None]:
     """Refuses indices that are out of range.
 
     On an accelerator that would stall the host, so there they are clamped, and the second result
@@ -21,13 +21,15 @@ def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | No
     if batch.listed is None and batch.self_indices is None and batch.refs is None:
         return batch, None
     anchors, refs = batch.rows.shape[0], batch.references.shape[0]
+    pairs = isinstance(rule, PairRule)
     if batch.listed is not None:
         name, indices, lowest = "pairs" if pairs else "triplets", batch.listed, 0
         limits = [anchors, refs, 2 if pairs else refs]
     elif batch.self_indices is not None:
         name, indices, lowest, limits = "self_indices", batch.self_indices[None], -1, [refs]
     elif batch.labels is not None and batch.refs is not None and batch.ref_labels is None:
-        name, indices, lowest, limits = "labels", batch.labels[None], 0, [refs]
+        classes = (refs - rule.queue) // rule.sub_centers if isinstance(rule, SoftmaxRule) else refs
+        name, indices, lowest, limits = "labels", batch.labels[None], 0, [classes]
     else:
         return batch, None
     if indices.numel() == 0:
@@ -40,7 +42,10 @@ def guard_indices(batch: Batch, pairs: bool = False) -> tuple[Batch, Tensor | No
         for low, high, limit in zip(smallest, largest, limits, strict=True):
             if low < lowest or high >= limit:
                 culprit = low if low < lowest else high
-                raise IndexError(f"{name} holds {culprit}, outside {lowest} to {limit - 1}")
+                shown = (
+                    "targets" if name == "labels" and getattr(rule, "has_targets", False) else name
+                )
+                raise IndexError(f"{shown} holds {culprit}, outside {lowest} to {limit - 1}")
         return batch, None
     safe = torch.stack([row.clamp(lowest, n - 1) for row, n in zip(indices, limits, strict=True)])
     clamped = (safe != indices).any()

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.protocol import Batch, LossSums, Request
+from ..backends.protocol import Batch, LossSums, Request, SoftmaxRule
 from ..torch_private import saved_tensors_are_spent
 from . import operator
 from .evaluate import evaluate
-from .first_order import first_order_only, without_graph
+from .first_order import first_order_only, scaled, without_graph
 from .objective import Objective, slope_names, tensor_fields
-from .recording import is_traced, needs_autograd
+from .recording import asks_low_precision, is_traced, needs_autograd
 
 Evaluator = Callable[[Batch, Objective, Request], LossSums]
 # By name: "rows", any "refs", and those numbers of the rule that are tensors.
@@ -26,6 +26,7 @@ Inputs = dict[str, Tensor]
 def fused_loss(batch: Batch, objective: Objective) -> tuple[Tensor, LossSums]:
     """The loss of a checked batch, connected to autograd, and what else was found."""
     traced, inputs = is_traced(), _inputs(batch, objective)
+    batch = _with_precision(batch, objective)
     # A graph from jit.trace is run with or without gradients, unchanged.
     if traced and torch.jit.is_tracing():
         sources = inputs
@@ -52,9 +53,18 @@ def inspect_loss(
 ) -> tuple[Tensor, LossSums]:
     """The same with no graph, and with the scores only if they are asked for."""
     with torch.no_grad():
-        result = evaluate(batch, objective, objective.request(rows=scores))
+        result = evaluate(
+            _with_precision(batch, objective), objective, objective.request(rows=scores)
+        )
     assert result.loss is not None
     return result.loss, result
+
+
+def _with_precision(batch: Batch, objective: Objective) -> Batch:
+    """Notes what the caller asked for, as autocast is off in a compiled graph or backward pass."""
+    if not isinstance(objective.rule, SoftmaxRule):
+        return batch
+    return batch._replace(low_precision=asks_low_precision(batch.rows, batch.references))
 
 
 def _inputs(batch: Batch, objective: Objective) -> Inputs:
@@ -121,18 +131,11 @@ def _gradients(
     for name, source in sources.items():
         if name in ("rows", "refs"):
             grad = saved["grad" if name == "rows" else "ref_grad"]
-            gradients[name] = _scaled(grad, scale, source.dtype, in_place)
+            gradients[name] = scaled(grad, scale, source.dtype, in_place)
         elif name in with_slopes:
             slope = saved["slopes"][with_slopes.index(name)] * scale
             gradients[name] = slope.sum_to_size(source.shape).to(source.device)
     return gradients
-
-
-def _scaled(grad: Tensor, scale: Tensor, dtype: torch.dtype, in_place: bool) -> Tensor:
-    """In one pass, which rounds to half precision only after any loss scale has been applied."""
-    if grad.dtype is dtype:
-        return grad.mul_(scale) if in_place else grad * scale
-    return torch.mul(grad, scale, out=torch.empty_like(grad, dtype=dtype))
 
 
 class _FusedLoss(torch.autograd.Function):

@@ -23,5 +23,7 @@ def readable(tensor: Tensor) -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The tensor's values as one run of real memory."""
+    """The tensor's values as one run of real memory, on a device that kernels can read."""
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return tensor.contiguous()
     return (tensor if has_memory(tensor) else readable(tensor)).contiguous()

@@ -1,5 +1,6 @@
 """What a loss computes: a rule, and the reduction of its costs."""
 
+import math
 from typing import Any, Literal, NamedTuple, TypeVar, cast, get_args
 
 from torch import Tensor
@@ -52,8 +53,11 @@ def tensor_fields(rule: Any) -> dict[str, Tensor]:
 
 
 def with_numbers(rule: AnyRule) -> AnyRule:
-    """The rule as a back end takes it. Reading a tensor that is on a GPU makes the host wait."""
-    numbers: Any = {name: x.item() for name, x in tensor_fields(rule).items()}
+    """The rule as a kernel takes it. Reading a scalar that is on a GPU makes the host wait."""
+    numbers: Any = {name: x.item() for name, x in tensor_fields(rule).items() if not x.dim()}
+    for name, number in numbers.items():
+        if math.isnan(number):  # which is how a GPU marks a number that is out of range
+            raise ValueError(f"the loss's {name} is a tensor whose value is out of range")
     return cast(AnyRule, rule._replace(**numbers)) if numbers else rule
 
 

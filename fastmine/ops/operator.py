@@ -20,6 +20,7 @@ from ..backends.protocol import (
     SoftmaxRule,
     Sum,
     TripletRule,
+    row_numbers,
     sums_type,
     unknown_rule,
     working_type,
@@ -30,7 +31,7 @@ from .objective import Objective, slope_names, tensor_fields
 Arguments = dict[str, Any]
 
 _SHARED = (
-    "Tensor rows, Tensor? refs, Tensor? beyond, "
+    "Tensor rows, Tensor? refs, Tensor? beyond, Tensor? ref_ids, bool low_precision, "
     "Tensor? labels, Tensor? ref_labels, Tensor? self_indices, "
     "Tensor? listed, str metric, bool normalize, str reduction, str? backend, int repeats, "
     "bool grad, bool ref_grad, bool per_anchor, Tensor? anchor_weights, bool slopes, "
@@ -38,6 +39,7 @@ _SHARED = (
     # The rule's numbers that are tensors. They are inputs of a graph, and not constants.
     "Tensor[] tensors, str tensor_names"
 )
+_TYPES = {str: "str", bool: "bool", float: "float", int: "SymInt"}
 _RESULTS = ("loss", "counts", "sums", "divisor", "grad", "ref_grad", "grad_norms", "slopes", "hits")
 
 
@@ -94,8 +96,11 @@ def _unflatten(example: Any, flat: Arguments, prefix: str = "") -> Any:
 def _shapes(batch: Batch, objective: Objective, request: Request) -> LossSums:
     rows, refs, new = batch.rows, batch.references, batch.rows.new_empty
     dtype = torch.promote_types(working_type(rows), working_type(refs))
+    rule = objective.rule
+    anchors = refs if isinstance(rule, SoftmaxRule) and rule.form == "proxy" else rows
+    per_row = rows.shape[:1] if isinstance(rule, SoftmaxRule) and row_numbers(rule) else ()
     return LossSums(
-        loss=new(rows.shape[:1] if request.per_anchor else (), dtype=dtype),
+        loss=new(anchors.shape[:1] if request.per_anchor else (), dtype=dtype),
         counts=new(len(Count), dtype=torch.int64),
         sums=new(len(Sum), dtype=sums_type(rows.device)),
         costs=None,
@@ -103,14 +108,16 @@ def _shapes(batch: Batch, objective: Objective, request: Request) -> LossSums:
         grad=new(rows.shape, dtype=dtype) if request.grad else None,
         ref_grad=new(refs.shape, dtype=dtype) if request.ref_grad else None,
         grad_norms=new(rows.shape[:1], dtype=dtype) if request.grad else None,
-        slopes=new(len(slope_names(objective.rule)), dtype=dtype) if request.slopes else None,
+        slopes=new(len(slope_names(objective.rule)), *per_row, dtype=dtype)
+        if request.slopes
+        else None,
         hits=new(2, dtype=torch.int64) if request.hits else None,
     )
 
 
 class _Operator:
     def __init__(self, name: str, example: Any) -> None:
-        own = [f"{type(value).__name__} {field}" for field, value in _flatten(example).items()]
+        own = [f"{_TYPES[type(value)]} {field}" for field, value in _flatten(example).items()]
         parameters = [*_SHARED.split(", "), *own]
         self.example, self.names = example, [parameter.split()[1] for parameter in parameters]
         self.operator = torch.library.custom_op(

@@ -15,30 +15,27 @@ def prepare(batch: Batch, device: torch.device) -> Batch:
     """Contiguous tensors on `device`: rows of one float type, and int64 labels and indices."""
     if batch.rows.device != device:
         batch = Batch(*(part.to(device) if isinstance(part, Tensor) else part for part in batch))  # type: ignore[arg-type]
-    rows, refs, labels, ref_labels, self_indices, listed, metric, normalize, beyond = batch
+    rows, refs = batch.rows, batch.refs
     if refs is not None:
         common = torch.promote_types(rows.dtype, refs.dtype)
         rows, refs = rows.to(common), refs.to(common)
-    if metric == "cosine":
+    if batch.metric == "cosine":
         rows, refs = with_axis_for_zero_rows(rows, refs)
-    rows, labels = plain(rows), None if labels is None else _label_words(labels, "labels")
-    alone = refs is ref_labels is self_indices is listed is beyond is None
-    if alone and rows is batch.rows and labels is batch.labels:
-        return batch
-    return Batch(
-        rows=rows,
+    return batch._replace(
+        rows=plain(rows),
         refs=None if refs is None else plain(refs),
-        labels=labels,
-        ref_labels=None if ref_labels is None else _label_words(ref_labels, "ref_labels"),
-        self_indices=None if self_indices is None else plain(self_indices.long()),
-        listed=None if listed is None else plain(listed),
-        metric=metric,
-        normalize=normalize,
-        beyond=None if beyond is None else plain(beyond),
+        labels=_label_words(batch.labels, "labels"),
+        ref_labels=_label_words(batch.ref_labels, "ref_labels"),
+        self_indices=None if batch.self_indices is None else plain(batch.self_indices.long()),
+        listed=None if batch.listed is None else plain(batch.listed),
+        beyond=None if batch.beyond is None else plain(batch.beyond),
+        ref_ids=_label_words(batch.ref_ids, "key_ids"),
     )
 
 
-def _label_words(labels: Tensor, name: str) -> Tensor:
+def _label_words(labels: Tensor | None, name: str) -> Tensor | None:
+    if labels is None:
+        return None
     if labels.ndim == 1:
         return plain(labels if labels.dtype is torch.int64 else labels.long())
     # Some rows at a time, so that no temporary is as large as a large matrix of labels.

@@ -12,14 +12,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.chunked.products import Precision, precision_for
 from ..backends.importance import IGNORED_TARGET, Factor
-from ..backends.protocol import Backend, Batch, Count, Job, LossSums, Request, Sum, working_type
+from ..backends.protocol import (
+    Backend,
+    Batch,
+    Job,
+    LossSums,
+    Request,
+    SoftmaxRule,
+    Sum,
+    row_numbers,
+    working_type,
+)
+from .composed import composed_sums
+from .objective import tensor_fields
 from .prepare import prepare
 
 Results = Iterator[tuple[str, Tensor | None]]
 
 # Prime numbers, so that no tile of any kernel divides them.
 _ROWS, _REFS, _WIDTH, _CLASSES, _LISTED = 37, 43, 19, 7, 53
+# Each row comes in a run of equal copies. That fills more than one tile or stripe, and more than
+# one part of a split sum, without the near ties of so many distinct rows.
+_COPIES, _CHUNKED_COPIES = 4, 200
+_WIDEST = 256
+_TOLERANCES = {"plain": 1e-4, "split": 1e-4, "half": 5e-3}
 FEW_NEIGHBOURS = 32  # for more, Triton sorts whole rows of distances
 # These replace a rule's own numbers, so that a schedule needs no new probe. They lie among the
 # probe's distances, so that some hinges are active and some are not.
@@ -36,6 +54,9 @@ _NUMBERS = {
     "positive_offset": 0.6,
     "negative_offset": 0.2,
     "angle": 0.9,
+    "smoothing": 0.1,
+    "ignore_above": 0.1,
+    "queue": 0,
 }
 
 
@@ -51,30 +72,49 @@ class Kind(NamedTuple):
     refs: bool = False
     self_indices: bool = False
     listed: bool = False
-    aligned: bool = False  # Triton compiles other code for a width that is a multiple of 16
+    width: int = _WIDTH
     numbered: bool = False  # whether the labels number the references
     beyond: bool = False
     many_neighbours: bool = False
+    request: Request = Request(grad=True)  # without its weights
+    weighted: bool = False
+    ids: bool = False
+    row_numbers: tuple[str, ...] = ()
+    precision: Precision = "plain"  # of the chunked back end
+    copies: int = _COPIES
 
 
 def kind_of(job: Job) -> Kind:
     if (batch := job.batch) is None:
         return Kind(job.primitive, job.dtype)
-    dtype, refs = batch.rows.dtype, batch.refs
-    return Kind(
-        job.primitive,
-        dtype if refs is None else torch.promote_types(dtype, refs.dtype),
-        None if job.rule is None else _with_probe_numbers(job.rule),
-        batch.metric,
-        batch.normalize,
-        0 if batch.labels is None else batch.labels.dim(),
-        refs is not None,
-        batch.self_indices is not None,
-        batch.listed is not None,
-        batch.rows.shape[1] % 16 == 0,
-        refs is not None and batch.labels is not None and batch.ref_labels is None,
-        batch.beyond is not None,
-        job.k > FEW_NEIGHBOURS,
+    dtype, refs, rule, width = batch.rows.dtype, batch.refs, job.rule, batch.rows.shape[1]
+    tensors: Any = {} if rule is None else dict.fromkeys(tensor_fields(rule), 1.0)
+    kind = Kind(
+        primitive=job.primitive,
+        dtype=dtype if refs is None else torch.promote_types(dtype, refs.dtype),
+        rule=rule and _with_probe_numbers(rule._replace(**tensors) if tensors else rule),
+        metric=batch.metric,
+        normalize=batch.normalize,
+        label_axes=0 if batch.labels is None else batch.labels.dim(),
+        refs=refs is not None,
+        self_indices=batch.self_indices is not None,
+        listed=batch.listed is not None,
+        width=_WIDTH if width % 16 else 16,  # Triton compiles other code for a multiple of 16
+        numbered=refs is not None and batch.labels is not None and batch.ref_labels is None,
+        beyond=batch.beyond is not None,
+        many_neighbours=job.k > FEW_NEIGHBOURS,
+        request=job.request._replace(anchor_weights=None),
+        weighted=job.request.anchor_weights is not None,
+    )
+    if not isinstance(rule, SoftmaxRule):
+        return kind
+    return kind._replace(
+        # The compiler tunes a pass to the sizes that it meets first.
+        width=max(min(width, _WIDEST + width % 8), 4),
+        ids=batch.ref_ids is not None,
+        row_numbers=tuple(row_numbers(rule)),
+        precision=precision_for(job.device, kind.dtype, batch.low_precision),
+        copies=_COPIES if job.device.type == "cpu" else _CHUNKED_COPIES,
     )
 
 
@@ -104,56 +144,63 @@ class Probe:
     def draw_integers(self, limit: int, *shape: int) -> Tensor:
         return torch.randint(limit, shape, generator=self._generator, device="cpu").to(self.device)
 
+    def draw_per_row(self, dtype: torch.dtype) -> Tensor:
+        return self.copied(self.draw_floats(_ROWS, dtype=dtype))
+
+    def copied(self, values: Tensor) -> Tensor:
+        return values.repeat_interleave(self.kind.copies, 0)
+
     def batch(self) -> Batch:
         kind = self.kind
-        count = _REFS if kind.refs else _ROWS
-        own = self.draw_integers(count + 1, _ROWS) - 1
+        anchors, count = _ROWS * kind.copies, (_REFS if kind.refs else _ROWS) * kind.copies
+        own = self.draw_integers(count + 1, anchors) - 1
         # The third row of a list of pairs is a flag, and 0 and 1 do for a triplet's negative too.
-        listed = [self.draw_integers(limit, _LISTED) for limit in (_ROWS, count, 2)]
+        listed = [self.draw_integers(n, _LISTED * kind.copies) for n in (anchors, count, 2)]
         batch = Batch(
             rows=self._rows(_ROWS),
-            refs=self._rows(_REFS) if kind.refs else None,
+            refs=self._rows(_REFS * getattr(kind.rule, "sub_centers", 1)) if kind.refs else None,
             labels=self._labels(_ROWS),
             ref_labels=self._labels(_REFS) if kind.refs else None,
             self_indices=own if kind.self_indices else None,
             listed=torch.stack(listed) if kind.listed else None,
             metric=kind.metric,
             normalize=kind.normalize,
+            ref_ids=self._labels(_REFS) if kind.ids else None,
+            low_precision=kind.precision == "half",
         )
         if kind.numbered:  # as `both_ways` needs, each anchor's positive has its own number
-            numbers = torch.arange(_ROWS, device=self.device)
-            labels = numbers if kind.rule.both_ways else self.draw_integers(_REFS, _ROWS)
+            numbers = torch.arange(anchors, device=self.device)
+            labels = numbers if kind.rule.both_ways else self.draw_integers(count, anchors)
             batch = batch._replace(labels=labels, ref_labels=None)
         if kind.beyond:
-            bounds = self.draw_floats(_ROWS, dtype=working_type(batch.rows))
-            batch = batch._replace(beyond=bounds)
+            batch = batch._replace(beyond=self.draw_per_row(working_type(batch.rows)))
         return prepare(batch, self.device)
 
     def _rows(self, count: int) -> Tensor:
         """Most of their spread is in three columns, so that distances vary widely."""
-        rows = self.draw_floats(count, 16 if self.kind.aligned else _WIDTH)
-        return torch.cat([rows[:, :-3] / 16, rows[:, -3:] / 2], 1)  # exact, on any device
+        rows = self.draw_floats(count, self.kind.width)
+        return self.copied(torch.cat([rows[:, :-3] / 16, rows[:, -3:] / 2], 1))  # exact anywhere
 
     def _labels(self, count: int) -> Tensor | None:
         if self.kind.label_axes == 2:
-            return self.draw_integers(16, count, 67) == 0
-        return self.draw_integers(_CLASSES, count) if self.kind.label_axes else None
+            return self.copied(self.draw_integers(16, count, 67) == 0)
+        return self.copied(self.draw_integers(_CLASSES, count)) if self.kind.label_axes else None
 
 
 def _sums(backend: Backend, probe: Probe) -> Results:
-    batch = probe.batch()
-    weights = probe.draw_floats(_ROWS, dtype=working_type(batch.rows))
-    with_grad = Request(grad=True, ref_grad=probe.kind.refs)
-    mean = with_grad._replace(mean_over=Count.MINED)
-    weighted = with_grad._replace(per_anchor=True, anchor_weights=weights)
-    requests = [Request(mean_over=Count.ACTIVE), with_grad, mean, weighted]
-    if probe.kind.refs:  # constant ones, such as a memory bank, get other tiles in Triton
-        requests.append(mean._replace(ref_grad=False))
-    if probe.kind.primitive == "softmax_sums":
-        requests.append(mean._replace(slopes=True))
-    for request in requests:
-        result = getattr(backend, probe.kind.primitive)(batch, probe.kind.rule, request)
-        yield from _with_mean(result, request).tensors().items()
+    """Makes only the job's own request, since each other would compile more kernels."""
+    kind, batch = probe.kind, probe.batch()
+    rule, request, dtype = kind.rule, kind.request, working_type(batch.rows)
+    if kind.weighted:
+        anchors = batch.references if getattr(rule, "form", None) == "proxy" else batch.rows
+        request = request._replace(anchor_weights=probe.draw_floats(len(anchors), dtype=dtype))
+    if isinstance(rule, SoftmaxRule):
+        margins: Any = {name: probe.draw_per_row(dtype).abs() / 8 for name in kind.row_numbers}
+        result = composed_sums(backend.softmax_sums, batch, rule._replace(**margins), request)
+        result = result._replace(hits=None)  # they turn on ties between a target and its copies
+    else:
+        result = backend.hinge_sums(batch, rule, request)
+    yield from _with_mean(result, request).tensors().items()
 
 
 def _with_mean(result: LossSums, request: Request) -> LossSums:
@@ -173,8 +220,8 @@ def _extremes(backend: Backend, probe: Probe) -> Results:
 
 def _list_triplets(backend: Backend, probe: Probe) -> Results:
     def allocate(count: int) -> Tensor:
-        if not 0 <= count <= _ROWS * _REFS**2:
-            raise ValueError(f"it counted {count:,} triplets among {_ROWS} rows")
+        if not 0 <= count <= _ROWS * _REFS**2 * _COPIES**3:
+            raise ValueError(f"it counted {count:,} triplets among {_ROWS * _COPIES} rows")
         return torch.empty((3, count), dtype=torch.int64, device=probe.device)
 
     yield "triplets", backend.list_triplets(probe.batch(), probe.kind.rule, allocate, None)
@@ -189,8 +236,8 @@ def _nearest(backend: Backend, probe: Probe) -> Results:
 
 
 def _match_ranks(backend: Backend, probe: Probe) -> Results:
-    groups = probe.draw_integers(3, _ROWS)
-    ref_groups = probe.draw_integers(3, _REFS) if probe.kind.refs else groups
+    groups = probe.draw_integers(3, _ROWS * _COPIES)
+    ref_groups = probe.draw_integers(3, _REFS * _COPIES) if probe.kind.refs else groups
     yield "ranks", backend.match_ranks(probe.batch(), groups, ref_groups)
 
 
@@ -240,7 +287,9 @@ def disagreement(kind: Kind, backend: Backend, device: torch.device, oracle: Bac
         raise
     except Exception as error:  # compilers and drivers raise many types
         return f"it raised {type(error).__name__}: {error}"
-    tolerance = 1e-9 if kind.dtype is torch.float64 else 1e-4
+    tolerance = 1e-9 if kind.dtype is torch.float64 else _TOLERANCES[kind.precision]
+    if kind.copies == _CHUNKED_COPIES:  # so many copies make the same rounding error each
+        tolerance *= 10
     for part, (name, right) in zip(found, expected, strict=True):
         if right is not None and not _is_near(part, right, tolerance, each=name == "sums"):
             return f"its result {name!r} is wrong"

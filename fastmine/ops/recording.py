@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from ..backends.protocol import is_autocast
 from ..torch_private import in_dispatch_mode
 
 
@@ -17,7 +18,7 @@ def refuse_recording() -> None:
     if torch.jit.is_tracing() or (in_dispatch_mode() and _is_in_make_fx()):
         raise RuntimeError(
             "torch.jit.trace and make_fx can record fastmine's losses and pairwise_distances, but "
-            "not its searches or scores; call those outside the traced function"
+            "not its searches, scores or similarity_loss; call those outside the traced function"
         )
 
 
@@ -34,3 +35,15 @@ def needs_autograd(*inputs: Tensor | None) -> bool:
         for x in inputs
         if x is not None
     )
+
+
+def asks_low_precision(rows: Tensor, refs: Tensor) -> bool:
+    return is_autocast(rows.device) or min(rows.dtype.itemsize, refs.dtype.itemsize) == 2
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, which replays no work of the host's."""
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()

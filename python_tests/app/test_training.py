@@ -127,7 +127,7 @@ def test_a_collapse_is_put_into_words(cli, tmp_path):
         {"batch_norm": True, "augment": True, "flip": True, "jitter": True},
         {"model": "small-resnet"},
         {"loss": "info_nce", "per_identity": 2},
-        *({"loss": name} for name in sorted(LOSSES.keys() - {"triplet", "info_nce"})),
+        *({"loss": name} for name in sorted(LOSSES.keys() - {"triplet", "info_nce", "sigmoid"})),
     ],
     ids=str,
 )

@@ -97,7 +97,7 @@ def test_a_search_with_other_options_gets_its_own_probe(monkeypatch, kernels, k,
     kernels(fastmine.nearest_neighbors, rows, k=k, beyond=beyond)
     kind = kinds[0]
     assert (kind.many_neighbours, kind.beyond) == (k > 32, beyond is not None)
-    backend, device = dispatch.choose(kernels.name, Job("nearest", torch.device(kernels.device)))
+    _, backend, device = dispatch.choose(kernels.name, Job("nearest", torch.device(kernels.device)))
     assert probes.disagreement(kind, backend, device, reference) is None
 
     class WithoutOptions:

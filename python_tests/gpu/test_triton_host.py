@@ -144,14 +144,13 @@ def run_without_interpreter(*arguments):
 SIGNATURES = """
 import triton
 from tools.gpu_compile import triton_kernels
-from tools.gpu_compile.launches import backend, softmax
+from tools.gpu_compile.launches import backend
 
 def signatures(rows):
-    seen, backend.ROWS, softmax.ROWS = set(), rows, rows
+    seen, backend.ROWS = set(), rows
     # A true result stops Triton before it compiles.
     triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: not seen.add((fn.name, str(key)))
     backend.launch()
-    softmax.launch()
     return seen
 
 triton.runtime.driver.set_active(triton_kernels.OfflineDriver(90))

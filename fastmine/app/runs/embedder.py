@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from fastmine.models.pretrained import Pretrained
-from fastmine.app.runs import storage
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.decoding import ImageLike
+from fastmine.app.runs import storage
 from fastmine.app.runs.recipe import MODELS, WIDTH, Recipe, stored_recipe, with_range
+from fastmine.models.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from fastmine import models
+from fastmine.app.data.preprocessing import FITS, Preprocessing
+from fastmine.app.runs import migration, storage
 from fastmine.arguments.values import check_choice, check_count
 from fastmine.modules import LOSSES, ClassifierLoss, FusedLossModule
-from fastmine.app.runs import migration, storage
-from fastmine.app.data.preprocessing import FITS, Preprocessing
 
 PAPER_SIZES = {"nn1": 220, "nn2": 224, "nn3": 160, "nn4": 96}
 MODELS: dict[str, Any] = {name: getattr(models, name.upper()) for name in PAPER_SIZES}

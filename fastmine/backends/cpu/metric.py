@@ -3,12 +3,14 @@
 A kernel returns False for rows that float32 cannot do justice to, and is then given float64 ones.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import chunked
 from ..protocol import (
     Batch,
     HingeRule,
@@ -19,6 +21,7 @@ from ..protocol import (
     Rule,
     SoftmaxRule,
     TripletRule,
+    row_numbers,
     working_type,
 )
 from .instruction_sets import kernels
@@ -56,6 +59,10 @@ def hinge_sums(batch: Batch, rule: HingeRule, request: Request) -> LossSums:
 
 
 def softmax_sums(batch: Batch, rule: SoftmaxRule, request: Request) -> LossSums:
+    """The kernel knows the plain losses. Their variants run on torch's products."""
+    is_variant = rule.smoothing or rule.ignore_above < math.inf or rule.sub_centers > 1
+    if is_variant or rule.form == "sigmoid" or row_numbers(rule) or batch.ref_ids is not None:
+        return chunked.softmax_sums(batch, rule, request)
     return _sums("softmax_sums", batch, rule, request)
 
 

@@ -1,4 +1,4 @@
-"""The Triton back end: every primitive of `protocol.Backend`, on a GPU or in the interpreter."""
+"""The Triton back end: every primitive but the softmax rules, on a GPU or in the interpreter."""
 
 from collections.abc import Callable
 
@@ -25,7 +25,6 @@ from .importance import outer_product_norms as outer_product_norms
 from .keys import distances_of
 from .launch import Kernel, in_steps, on_device
 from .points import NO_KEY, POISON, Points, index_mask, is_lean, prepared, scaled_on_host
-from .softmax import softmax_sums as softmax_sums
 from .sums import add_up
 
 CHECKS_VALUES = False

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from .. import protocol
-from ..protocol import SLOPES, LossSums, Request
+from ..protocol import LossSums, Request
 from .gradient import FIXED_POINT_ONE, NO_SUMS, Accumulator, add_rows
 from .launch import INF, Block, Count, Kernel, block_indices, kernel, specialisation
 from .points import (
@@ -29,10 +28,7 @@ from .points import (
     unscaled,
 )
 
-# What is counted as MINED: the POSITIVES, those and the NEGATIVES, or the ACTIVE terms.
-TRIPLETS, PAIRS, SOFTMAX_TERMS = map(tl.constexpr, range(3))
 _ACTIVE = protocol.Count.ACTIVE
-_SLOPES = tl.constexpr(len(SLOPES))
 
 
 class _OutputFields(NamedTuple):
@@ -43,7 +39,6 @@ class _OutputFields(NamedTuple):
     anchor_weights: Any
     sums: Any  # for each program: COST, MARGIN_SLOPE, TO_POSITIVES, TO_NEGATIVES
     counts: Any  # for each program: ACTIVE, LEFT_OUT, POSITIVES, NEGATIVES
-    slopes: Any  # for each program: the SLOPES, padded to 8
 
 
 class Output(_OutputFields):
@@ -61,44 +56,26 @@ def add_up(
     *arguments: object,
 ) -> None:
     """Launches a kernel that takes the points, an `Output` and the arguments; fills `result`."""
-    output = new_output(programs, points, result, request.anchor_weights)
-    accumulate(loss, programs, points, output, *arguments)
-    conclude(programs, points, output, result, request, (PAIRS if pairs else TRIPLETS).value)
-
-
-def new_output(
-    programs: int, points: Points, result: LossSums, anchor_weights: Tensor | None
-) -> Output:
     output = Output(
         gradient=Accumulator(result.grad, result.ref_grad),
         costs=NO_SUMS if result.costs is None else Accumulator(result.costs, None),
-        anchor_weights=anchor_weights,
+        anchor_weights=request.anchor_weights,
         sums=points.scales.new_empty(programs, 4),
         counts=result.counts.new_empty(programs, 4),
-        slopes=None if result.slopes is None else points.scales.new_empty(programs, 8),
     )
     output.specialisation = specialisation(output)
-    return output
-
-
-def accumulate(
-    loss: Kernel, programs: int, points: Points, output: Output, *arguments: object
-) -> None:
     if torch.are_deterministic_algorithms_enabled():
         _add_in_fixed_point(loss, programs, points, output, arguments)
     else:
         loss.launch(programs, points, output, *arguments)
-
-
-def conclude(
-    programs: int, points: Points, output: Output, result: LossSums, request: Request, mined: int
-) -> None:
     anchors = result.costs if result.grad is None else result.grad
     rows = 0 if anchors is None else anchors.shape[0]
     if result.ref_grad is not None:
         rows += result.ref_grad.shape[0]
     over_active = int(request.mean_over == _ACTIVE)
-    finish.launch(1 + finish.blocks(rows), points, output, result, programs, mined, over_active)
+    finish.launch(
+        1 + finish.blocks(rows), points, output, result, programs, int(pairs), over_active
+    )
 
 
 def _add_in_fixed_point(
@@ -179,10 +156,10 @@ def _over_programs(table: Block, programs: Block, dtype: tl.constexpr) -> Block:
 
 
 @triton.jit
-def _mined_count(counts: Block, mined: Block) -> Block:
+def _mined_count(counts: Block, pairs: Block) -> Block:
+    """The POSITIVES, and for `pairs` the NEGATIVES too."""
     place = tl.arange(0, 4)
-    chosen = tl.where(mined == SOFTMAX_TERMS, place == 0, (place == 2) | (place == 2 + mined))
-    return tl.sum(tl.where(chosen, counts, 0))
+    return tl.sum(tl.where((place == 2) | (place == 2 + pairs), counts, 0))
 
 
 @triton.jit
@@ -194,25 +171,18 @@ def _conclude(
     summaries: Block,
     poison: Block,
     programs: Block,
-    mined: Block,
+    pairs: Block,
     divisor: Block,
 ) -> None:
     place, each = tl.arange(0, 4), tl.arange(0, MOST_PARTS)[:, None]
     counted = tl.where(poison == 0, programs, 0)
     sums = _over_programs(output.sums, counted, tl.float64)
     counts = _over_programs(output.counts, counted, tl.int64)
-    distances = tl.where(mined == SOFTMAX_TERMS, sums, unscaled(frame, sums))
-    tl.store(result.sums + place, tl.where(place < 2, sums + poison, distances))
+    tl.store(result.sums + place, tl.where(place < 2, sums + poison, unscaled(frame, sums)))
     tl.store(result.counts + 1 + place, counts)
-    tl.store(result.counts, _mined_count(counts, mined))
+    tl.store(result.counts, _mined_count(counts, pairs))
     if result.loss is not None:
         tl.store(result.loss, (tl.sum(tl.where(place == 0, sums, 0)) + poison) / divisor)
-    if result.slopes is not None:
-        names, slopes = tl.arange(0, 8), tl.zeros((8,), tl.float64) + poison
-        for start in range(0, programs, MOST_PARTS):
-            parts = tl.load(output.slopes + 8 * (start + each) + names, start + each < programs, 0)
-            slopes += tl.sum(parts.to(tl.float64), 0)
-        tl.store(result.slopes + names, slopes, names < _SLOPES)
 
     inside = each < frame.parts
     variance = tl.sum(tl.load(summaries + SQUARES, inside, 0.0)) / frame.anchor_count
@@ -229,7 +199,7 @@ def finish(
     output: Output,
     result: LossSums,
     programs: Count,
-    mined: Count,
+    pairs: Count,
     over_active: Count,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -242,10 +212,10 @@ def finish(
     if result.loss is not None:  # every program finds it, which saves a launch
         counts = _over_programs(output.counts, programs, tl.int64)
         active = tl.sum(tl.where(tl.arange(0, 4) == 0, counts, 0))
-        count = tl.where(over_active != 0, active, _mined_count(counts, mined))
+        count = tl.where(over_active != 0, active, _mined_count(counts, pairs))
         divisor = tl.maximum(count, 1).to(tl.float64)
     if tl.program_id(0) == 0:
-        _conclude(points, frame, output, result, summaries, poison, programs, mined, divisor)
+        _conclude(points, frame, output, result, summaries, poison, programs, pairs, divisor)
     else:
         total = frame.first.to(tl.int64) + frame.anchor_count
         back, live = block_indices(tl.program_id(0) - 1, total, ROWS)

@@ -1,0 +1,47 @@
+"""Has torch.compile fuse a pass over rows where Triton can run. Elsewhere it runs as written."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+# A pass has a graph for each rule, type and request. Torch's own limit of 8 is for one model.
+_MOST_GRAPHS = 256
+_failed: set[torch.device] = set()
+
+
+@functools.cache
+def can_compile(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu") and importlib.util.find_spec("triton") is not None
+
+
+def fused(
+    function: Callable[Concatenate[Tensor, P], Result],
+) -> Callable[Concatenate[Tensor, P], Result]:
+    """For a function with no gradient, whose first argument shows the device."""
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=True, fullgraph=True))
+
+    @functools.wraps(function)
+    def run(first: Tensor, /, *arguments: Any, **named: Any) -> Result:
+        if can_compile(first.device) and first.device not in _failed:
+            try:
+                with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):  # type: ignore[attr-defined]
+                    return compiled()(first, *arguments, **named)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # compilers and drivers raise many types
+                _failed.add(first.device)
+                warnings.warn(
+                    f"fastmine cannot compile for {first.device}, so its softmax losses are slower "
+                    f"there, with the same results. {type(error).__name__}: {error}",
+                    stacklevel=2,
+                )
+        return function(first, *arguments, **named)
+
+    return run

@@ -1,0 +1,144 @@
+"""Adds up a `SoftmaxRule` over stripes."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..protocol import (
+    SLOPES,
+    Batch,
+    LossSums,
+    Request,
+    SoftmaxRule,
+    row_numbers,
+    sums_type,
+    working_type,
+)
+from .labelled import LabelsPass
+from .points import Frames, frames_of, lengths
+from .products import precision_for, without_autocast
+from .row_sums import RowSums
+from .stripes import Stripes
+from .targets import Direction, TargetsPass
+
+
+class _Walk(NamedTuple):
+    """What the stripes gave."""
+
+    rows: RowSums
+    direction: Direction
+    grad: Tensor | None
+    ref_grad: Tensor | None
+    spread: Tensor
+    is_finite: Tensor
+
+
+def softmax_sums(batch: Batch, rule: SoftmaxRule, request: Request) -> LossSums:
+    """The rule's numbers may be tensors, which stay on the device."""
+    with torch.no_grad(), without_autocast(batch.rows.device):
+        rows, per_row = batch.rows.detach(), bool(row_numbers(rule))
+        batch = batch._replace(rows=rows, refs=None if batch.refs is None else batch.refs.detach())
+        numbers: Any = {n: _on_device(getattr(rule, n), rows) for n in (*SLOPES, "positive_weight")}
+        rule, frames = rule._replace(**numbers), frames_of(rows, batch.refs, batch.normalize)
+        down = None
+        if rule.both_ways:  # the columns' sums come first, from a fourth product
+            ids = None if batch.ref_ids is None else batch.ref_ids[: len(rows)]
+            turned = batch._replace(rows=batch.references[: len(rows)], refs=rows, ref_ids=ids)
+            forward = request._replace(grad=False, ref_grad=False)
+            down = _walk(turned, rule, forward, frames.turned(), None)
+        walk = _walk(batch, rule, request, frames, None if down is None else down.direction)
+        return _result(batch, rule, request, walk, down, per_row)
+
+
+def _on_device(number: float | Tensor, rows: Tensor) -> Tensor:
+    """Copying from the CPU would make the host wait, and filling does not."""
+    if isinstance(number, Tensor) and (number.dim() or not number.is_cpu):
+        return number.detach().to(rows.device, working_type(rows))
+    return rows.new_full((), float(number), dtype=working_type(rows))
+
+
+def _walk(
+    batch: Batch, rule: SoftmaxRule, request: Request, frames: Frames, down: Direction | None
+) -> _Walk:
+    rows, is_alone = batch.rows, batch.refs is None
+    ref_grad = request.ref_grad or (request.grad and is_alone)
+    precision = precision_for(rows.device, rows.dtype, batch.low_precision)
+    stripes = Stripes(rows, batch.references, frames, precision, ref_grad)
+    has_targets = not is_alone and batch.ref_labels is None
+    run = (
+        TargetsPass(batch, stripes, request, down)
+        if has_targets
+        else LabelsPass(batch, rule, stripes)
+    )
+
+    new, dtype = rows.new_zeros, working_type(rows)
+    table = new(len(RowSums._fields), len(rows), dtype=dtype)
+    directions = new(len(Direction._fields), len(rows), dtype=dtype)
+    grad = rows.new_empty(rows.shape, dtype=dtype) if request.grad else None
+    mean, squares = new(rows.shape[1], dtype=dtype), new((), dtype=dtype)
+    for part in stripes:
+        stripe, weights = stripes.stripe(part), request.anchor_weights
+        numbers: Any = {name: x[part] for name, x in row_numbers(rule).items()}
+        asked = Request(
+            grad=request.grad,
+            slopes=request.slopes,
+            anchor_weights=None if weights is None else weights[part],
+        )
+        found = run(part, stripe, rule._replace(**numbers), asked)
+        table[:, part] = found.sums
+        if found.direction is not None and rule.both_ways:
+            directions[:, part] = found.direction
+        if grad is not None and found.weights is not None:
+            grad[part] = stripes.gradient(stripe, found.weights, found.pairs)
+        del found
+        mean += stripe.points.centred.sum(0)
+        squares += stripe.points.centred.norm().square()
+
+    spread = (squares / len(rows) - (mean / len(rows)).square().sum()).clamp(min=0).sqrt()
+    for_refs = stripes.ref_gradient() if ref_grad else None
+    if grad is not None and for_refs is not None and is_alone:
+        grad, for_refs = grad.add_(for_refs), None
+    return _Walk(RowSums(*table), Direction(*directions), grad, for_refs, spread, stripes.is_finite)
+
+
+def _result(
+    batch: Batch,
+    rule: SoftmaxRule,
+    request: Request,
+    walk: _Walk,
+    down: _Walk | None,
+    per_row: bool,
+) -> LossSums:
+    rows, wide = walk.rows, sums_type(batch.rows.device)
+    has_targets = batch.refs is not None and batch.ref_labels is None
+    is_lone = len(batch.references) == rule.sub_centers and rule.form == "pairs"
+    if has_targets and is_lone and not rule.both_ways:  # no anchor has a negative
+        rows = RowSums(*torch.zeros_like(torch.stack(rows)))
+    costs, terms = rows.costs, rows.terms
+    slopes = torch.stack([getattr(rows, name) for name in SLOPES])
+    if down is not None:
+        costs, terms = costs + down.rows.costs, terms + down.rows.terms
+        slopes += torch.stack([getattr(down.rows, name) for name in SLOPES])
+    if request.anchor_weights is not None:
+        slopes *= request.anchor_weights
+
+    kept = rows.terms > 0
+    counted = terms, terms, ~kept, rows.positives, rows.negatives, rows.positives == 1, rows.hits
+    counts = torch.stack([part.long() for part in counted]).sum(1) * walk.is_finite
+    totals = torch.stack([costs, rows.to_positives, rows.to_negatives]).sum(1, dtype=wide)
+    (cost, *distances), spoilt = totals, ~walk.is_finite
+    sums = torch.stack([cost, torch.zeros_like(cost), *distances, walk.spread.to(wide)])
+    grad = None if walk.grad is None else walk.grad.masked_fill_(spoilt, math.nan)
+    slopes = slopes.to(wide) if per_row else slopes.sum(1, dtype=wide)
+    return LossSums(
+        counts=counts[:-2].clone(),
+        sums=sums.masked_fill_(spoilt, math.nan),
+        costs=costs.masked_fill(spoilt, math.nan) if request.per_anchor else None,
+        grad=grad,
+        ref_grad=walk.ref_grad,
+        grad_norms=None if grad is None else lengths(grad),
+        slopes=slopes.masked_fill_(spoilt, math.nan) if request.slopes else None,
+        hits=counts[-2:].clone() if request.hits else None,
+    )
