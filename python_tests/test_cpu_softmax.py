@@ -178,7 +178,7 @@ def test_results_are_bit_identical_for_any_number_of_threads():
 
     def results(threads):
         torch.set_num_threads(threads)
-        for name in SOFTMAX_LOSSES:
+        for name in sorted({*SOFTMAX_LOSSES} - {"sigmoid"}):  # which runs on torch's products
             options = learnt(NUMBERS[name][0]) | ({"symmetric": True} if name == "info_nce" else {})
             arguments = arguments_for(name, x, labels, others)
             value, gradients = value_and_gradients(

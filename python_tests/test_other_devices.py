@@ -133,5 +133,5 @@ def test_it_is_said_once_and_not_if_the_cpu_was_chosen(lazy):
 def test_a_gpu_whose_back_ends_all_refuse_is_served_by_the_cpu(monkeypatch):
     monkeypatch.setattr(dispatch, "refusal", lambda name, job: f"{name} has no compiler")
     with pytest.warns(UserWarning, match="triton has no compiler"):
-        _, backend, device = dispatch.choose(None, Job("distances", torch.device("cuda", 0)))
+        backend, device = dispatch.choose(None, Job("distances", torch.device("cuda", 0)))
     assert backend is dispatch.load("cpu") and device.type == "cpu"

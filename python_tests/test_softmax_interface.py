@@ -10,6 +10,7 @@ from python_tests import softmax_brute_force
 from python_tests.cases import assert_near
 from python_tests.softmax_cases import (
     CLASSIFIERS,
+    KEYED,
     NUMBERS,
     SOFTMAX_LOSSES,
     arguments_for,
@@ -74,14 +75,15 @@ def test_a_device_without_kernels(lazy, name):
     assert_same(found, value_and_gradients(function, arguments, options))
 
 
-@pytest.mark.parametrize("name", ["info_nce", *CLASSIFIERS])
+@pytest.mark.parametrize("name", [*KEYED, *CLASSIFIERS])
 def test_modules_and_scores_with_keys_or_a_weight(name):
     _, (x, *others) = call_of(name)
-    if name == "info_nce":
-        module, named = fastmine.InfoNCELoss(), {"keys": others[0]}
+    if name in KEYED:
+        module, named = LOSSES[name](), {"keys": others[0]}
     else:
-        module = LOSSES[name](12, 5, scale=torch.nn.Parameter(torch.tensor(64.0)))
-        assert list(module.state_dict()) == ["scale", "weight"]
+        *_, (option, value) = NUMBERS[name][0].items()
+        module = LOSSES[name](12, 5, **{option: torch.nn.Parameter(torch.tensor(value))})
+        assert list(module.state_dict()) == [option, "weight"]
         others[1], named = module.weight, {"labels": others[0], "weight": module.weight}
     loss = module(x.requires_grad_(), others[0])
     expected = getattr(softmax_brute_force, f"{name}_loss")(x, *others)

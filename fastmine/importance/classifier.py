@@ -28,7 +28,7 @@ def classifier_scores(logits: Tensor, targets: Labels, *, backend: str | None = 
     if classes.device != home:
         raise ValueError(f"targets is on {classes.device} but logits is on {home}")
     check_length("targets", classes, "logits", logits)
-    _, kernels, device = choose(backend, Job("classifier_scores", home, dtype=logits.dtype))
+    kernels, device = choose(backend, Job("classifier_scores", home, dtype=logits.dtype))
     if logits.shape[0] == 0:
         return logits.new_empty(0, dtype=working_type(logits))
     classes = plain(classes.to(device).long())

@@ -16,9 +16,12 @@ _CPU = torch.device("cpu")
 
 
 class Choice(NamedTuple):
-    name: str
     backend: Backend
     device: torch.device  # where it reads its tensors, which need not be where the job's are
+
+    @property
+    def is_chunked(self) -> bool:
+        return self.backend is load("chunked")
 
 
 def available_backends() -> list[str]:
@@ -38,10 +41,10 @@ def choose(name: str | None, job: Job) -> Choice:
     elif _fault(name, job) is not None:
         name = "cpu"
     if name == "chunked":
-        return Choice(name, load(name), job.device)
+        return Choice(load(name), job.device)
     if job.device.type == "meta":
         raise ValueError("the input is on the meta device, where only the softmax losses can run")
-    return Choice(name, load(name), _CPU if name == "cpu" else float64_device(job.device))
+    return Choice(load(name), _CPU if name == "cpu" else float64_device(job.device))
 
 
 def float64_device(device: torch.device) -> torch.device:

@@ -65,7 +65,7 @@ def _ready(
     rows: Tensor, refs: Tensor | None, metric: Any, normalize: bool, name: str | None
 ) -> tuple[Backend, Batch]:
     batch = Batch(rows, refs, metric=metric, normalize=normalize)
-    _, backend, device = choose(name, Job("distances", rows.device, batch))
+    backend, device = choose(name, Job("distances", rows.device, batch))
     return backend, prepare(batch, device)
 
 

@@ -46,7 +46,7 @@ def evaluate(batch: Batch, objective: Objective, request: Request) -> LossSums:
     if numbers := tensor_fields(rule):
         _refuse_frozen_numbers(numbers, home, choice)
         moved: Any = {name: x.to(choice.device) for name, x in numbers.items() if x.dim()}
-        rule = (rule if choice.name == "chunked" else with_numbers(rule))._replace(**moved)
+        rule = (rule if choice.is_chunked else with_numbers(rule))._replace(**moved)
     if request.anchor_weights is not None:
         asked = asked._replace(anchor_weights=plain(request.anchor_weights.to(choice.device)))
     ready = prepare(batch, choice.device)
@@ -65,9 +65,9 @@ def evaluate(batch: Batch, objective: Objective, request: Request) -> LossSums:
 
 def _refuse_frozen_numbers(numbers: dict[str, Tensor], home: torch.device, choice: Choice) -> None:
     """A CUDA graph would replay the value that the host read while it was captured."""
-    on_host = [name for name, x in numbers.items() if x.is_cpu or choice.name != "chunked"]
+    on_host = [name for name, x in numbers.items() if x.is_cpu or not choice.is_chunked]
     if on_host and is_capturing(home):
-        cure = "put it on the GPU" if choice.name == "chunked" else "pass a number"
+        cure = "put it on the GPU" if choice.is_chunked else "pass a number"
         raise RuntimeError(
             f"a CUDA graph cannot follow changes to the tensor that gives this loss its "
             f"{on_host[0].replace('_', ' ')}, since the host reads it; {cure}"

@@ -31,7 +31,7 @@ def _ready(
     rows, refs = batch.rows, batch.refs
     if rows.requires_grad or refs is not None:
         batch = batch._replace(rows=rows.detach(), refs=None if refs is None else refs.detach())
-    _, backend, device = choose(name, Job(primitive, rows.device, batch, rule, k=k))
+    backend, device = choose(name, Job(primitive, rows.device, batch, rule, k=k))
     batch = prepare(batch, device)
     if batch.self_indices is not None and guard_indices(batch)[1]:
         raise IndexError(f"self_indices holds a value outside -1 to {len(batch.references) - 1}")

@@ -179,7 +179,7 @@ def test_a_fault_that_only_constant_references_meet_is_noticed(title):
 )
 def test_two_right_back_ends_agree_on_a_probe_that_costs_something(dtype, rule, changes):
     batch = probes.Probe(HARD._replace(dtype=dtype, **changes), CPU).batch()
-    kind = probes.kind_of(Job("hinge_sums", CPU, batch, rule))
+    kind = probes.kind_of(Job("hinge_sums", CPU, batch, rule, request=HARD.request))
     assert kind._replace(rule=None) == HARD._replace(dtype=dtype, rule=None, **changes)
     assert probes.disagreement(kind, cpu, CPU, reference) is None
     assert dict(probes.PROBES["hinge_sums"](cpu, probes.Probe(kind, CPU)))["grad"].any()
@@ -189,8 +189,8 @@ def test_two_right_back_ends_agree_on_a_probe_that_costs_something(dtype, rule, 
 def test_a_new_temperature_needs_no_new_probe(title):
     kind = agreement.KINDS[title]
     batch = probes.Probe(kind, CPU).batch()
-    for scale in (20.0, 250.0):
-        job = Job("softmax_sums", CPU, batch, kind.rule._replace(scale=scale))
+    for scale in (20.0, torch.tensor(250.0)):
+        job = Job("softmax_sums", CPU, batch, kind.rule._replace(scale=scale), request=kind.request)
         assert probes.kind_of(job) == kind._replace(rule=kind.rule._replace(positive_scale=2.0))
 
 

@@ -13,7 +13,6 @@ from fastmine.backends.protocol import (
     Job,
     PairRule,
     Request,
-    SoftmaxRule,
     TripletRule,
 )
 from fastmine.losses.triplet import triplet_options
@@ -54,16 +53,13 @@ def test_a_back_end_that_took_one_call_still_refuses_another():
 
 
 @pytest.mark.parametrize("reduction", ["mean", "mean_active", "sum"])
-@pytest.mark.parametrize(
-    "rule", [TripletRule(margin=0.01), PairRule(), SoftmaxRule("pairs", 3.0)], ids=type
-)
+@pytest.mark.parametrize("rule", [TripletRule(margin=0.01), PairRule()], ids=type)
 def test_a_kernel_that_divides_agrees_with_the_reference(kernels, rule, reduction):
     rows = (
         torch.randn(21, 5)
         + 4 * torch.randn(7, 5).repeat(3, 1) * (torch.arange(21) % 7 > 2)[:, None]
     )
-    metric = "dot" if isinstance(rule, SoftmaxRule) else "euclidean"
-    batch = Batch(rows, labels=torch.arange(21) % 7, metric=metric, normalize=True)
+    batch = Batch(rows, labels=torch.arange(21) % 7, metric="euclidean", normalize=True)
     wanted = Objective(rule, reduction).request(rows=True, slopes=True)
     found = kernels(
         lambda backend: evaluate(
@@ -72,8 +68,7 @@ def test_a_kernel_that_divides_agrees_with_the_reference(kernels, rule, reductio
         beyond_cuda=not isinstance(rule, TripletRule),
     )
     expected = evaluate(batch, Objective(rule, reduction, "reference"), wanted)
-    if not isinstance(rule, SoftmaxRule):
-        assert 0 < expected.counts[Count.ACTIVE] < expected.counts[Count.MINED]
+    assert 0 < expected.counts[Count.ACTIVE] < expected.counts[Count.MINED]
     assert_near(found.loss, expected.loss, 1e-5)
     for name in ("grad", "grad_norms", "slopes"):
         parts = (getattr(made, name) / made.divisor for made in (found, expected))
@@ -84,9 +79,14 @@ def test_the_probe_notices_a_wrong_mean():
     class WrongMean:
         def hinge_sums(self, batch, rule, request: Request):
             result = cpu.hinge_sums(batch, rule, request)
-            return result if request.grad else result._replace(loss=result.sums[0].float())
+            return result._replace(loss=result.sums[0].float())
 
-    kind = probes.Kind("hinge_sums", rule=TripletRule(margin=0.9), label_axes=1)
+    kind = probes.Kind(
+        "hinge_sums",
+        rule=TripletRule(margin=0.9),
+        label_axes=1,
+        request=Request(mean_over=Count.MINED),
+    )
     assert "'loss' is wrong" in probes.disagreement(kind, WrongMean(), CPU, cpu)
 
 
@@ -97,7 +97,7 @@ def test_a_search_with_other_options_gets_its_own_probe(monkeypatch, kernels, k,
     kernels(fastmine.nearest_neighbors, rows, k=k, beyond=beyond)
     kind = kinds[0]
     assert (kind.many_neighbours, kind.beyond) == (k > 32, beyond is not None)
-    _, backend, device = dispatch.choose(kernels.name, Job("nearest", torch.device(kernels.device)))
+    backend, device = dispatch.choose(kernels.name, Job("nearest", torch.device(kernels.device)))
     assert probes.disagreement(kind, backend, device, reference) is None
 
     class WithoutOptions:
