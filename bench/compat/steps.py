@@ -53,11 +53,16 @@ class Step(NamedTuple):
     is_linear: bool = True  # in the drop-in's memory
     # The library's bytes for each positive pair with each negative pair, if it compares them all.
     join_bytes: int = 0
+    joins_triplets: bool = False  # whether both kinds of pair come once for each triplet
 
     def fits(self, source: Input) -> bool:
         """Whether the library's join takes less than a gigabyte."""
         positives = source.rows * (source.per_label - 1)
-        return self.join_bytes * positives * source.rows * (source.rows - source.per_label) < 1e9
+        others = source.rows - source.per_label
+        joined = (
+            (positives * others) ** 2 if self.joins_triplets else positives * source.rows * others
+        )
+        return self.join_bytes * joined < 1e9
 
 
 def _training(loss: Callable[[Tensor], Tensor], rows: Tensor) -> Call:
@@ -118,12 +123,12 @@ def text(name: str) -> Callable[..., Call]:
     return build
 
 
-def classifier(name: str) -> Callable[..., Call]:
+def classifier(name: str, classes: int = IDENTITIES) -> Callable[..., Call]:
     def build(library: SimpleNamespace, rows: Tensor, labels: Tensor) -> Call:
-        criterion = getattr(library.losses, name)(IDENTITIES, rows.shape[1])
+        criterion = getattr(library.losses, name)(num_classes=classes, embedding_size=rows.shape[1])
 
         def step(x: Tensor) -> Tensor:
-            criterion.W.grad = None
+            criterion.zero_grad()
             return criterion(x, labels)
 
         return _training(step, rows)
@@ -152,15 +157,20 @@ STEPS = {
     "Triplet + `BatchHardMiner`": Step(loss(_TRIPLET, "BatchHard")),
     "Triplet + `BatchEasyHardMiner`": Step(loss(_TRIPLET, "BatchEasyHard")),
     "Triplet + `MultiSimilarityMiner`": Step(loss(_TRIPLET, "MultiSimilarity"), join_bytes=1),
+    "The same, margin 0.2": Step(loss(_TRIPLET, "MultiSimilarity", margin=0.2), join_bytes=1),
     "`ContrastiveLoss`": Step(loss(_CONTRASTIVE)),
     "Contrastive + `PairMarginMiner`": Step(loss(_CONTRASTIVE, "PairMargin")),
     "Contrastive + `BatchHardMiner`": Step(loss(_CONTRASTIVE, "BatchHard")),
-    "Contrastive + `MultiSimilarityMiner`": Step(loss(_CONTRASTIVE, "MultiSimilarity"), False),
+    "Contrastive + `MultiSimilarityMiner`": Step(loss(_CONTRASTIVE, "MultiSimilarity")),
+    "Contrastive + `TripletMarginMiner`": Step(loss(_CONTRASTIVE, "TripletMargin")),
     "Contrastive on a list of every pair": Step(on_every_pair, False),
     "`NTXentLoss`": Step(loss("NTXentLoss"), join_bytes=16),
+    "NT-Xent + `TripletMarginMiner`": Step(loss("NTXentLoss", "TripletMargin"), True, 16, True),
     "`SupConLoss`": Step(loss("SupConLoss")),
     "`MultiSimilarityLoss` + its miner": Step(loss("MultiSimilarityLoss", "MultiSimilarity")),
     "`ArcFaceLoss`, 1,000 classes": Step(classifier("ArcFaceLoss")),
+    "`SubCenterArcFaceLoss`": Step(classifier("SubCenterArcFaceLoss")),
+    "`ProxyAnchorLoss`, 11,318 classes": Step(classifier("ProxyAnchorLoss", 11_318)),
     "`CrossBatchMemory`, contrastive": Step(memory(_CONTRASTIVE)),
     "`CrossBatchMemory`, batch-hard": Step(memory(_TRIPLET, "BatchHard")),
     "`BatchHardMiner`, read": Step(reading("BatchHard")),
@@ -183,6 +193,7 @@ INPUTS = [
     Input(150, 33, 75),
     Input(512, 2, 2),
     Input(257, 4095, 4),
+    Input(256, 512, 4),
     Input(350, 64, 35, "trained"),
     Input(128, 127, 4, "float64"),
     Input(128, 127, 4, "bfloat16"),
@@ -191,4 +202,5 @@ INPUTS = [
     USUAL,
 ]
 TENFOLD, LARGEST = USUAL._replace(rows=18_000), USUAL._replace(rows=100_000)
+UNTRAINED = Input(10_000, 128, 8)  # where a miner keeps nearly every pair
 AT_LARGEST = ["Triplet + `BatchHardMiner`", "`ContrastiveLoss`", "`BatchHardTripletLoss`"]

@@ -18,6 +18,7 @@ from bench.compat.steps import (
     LIBRARY,
     STEPS,
     TENFOLD,
+    UNTRAINED,
     USUAL,
 )
 from bench.memory import peak_megabytes
@@ -27,7 +28,7 @@ from bench.timing import milliseconds
 SECONDS = 0.05  # for each measurement
 
 RACES = [(s, i) for s in STEPS for i in INPUTS if STEPS[s].fits(i)]
-GROWTH = [(s, i) for s in STEPS for i in (USUAL, TENFOLD) if STEPS[s].is_linear]
+GROWTH = [(s, i) for s in STEPS for i in (USUAL, UNTRAINED, TENFOLD) if STEPS[s].is_linear]
 GROWTH += [(s, LARGEST) for s in AT_LARGEST]
 
 
@@ -47,7 +48,7 @@ def cells():
     ratios, growth = {}, {}
     yield {"ratios": ratios, "growth": growth}
     print("\n\nThe library's time ÷ the drop-in's:", _table(ratios, INPUTS), sep="\n\n")
-    print("\nThe drop-in alone:", _table(growth, [USUAL, TENFOLD, LARGEST]), sep="\n\n")
+    print("\nThe drop-in alone:", _table(growth, [USUAL, UNTRAINED, TENFOLD, LARGEST]), sep="\n\n")
 
 
 def _id(value):

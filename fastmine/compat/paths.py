@@ -68,10 +68,10 @@ def plain_number(name: str, value: Any) -> float:
     raise Unfusable(f"{name} is a {type(value).__name__}, not a plain number")
 
 
-def parsed(parse: Callable[..., Any], *options: Any) -> Any:
+def parsed(parse: Callable[..., Any], *options: Any, **named: Any) -> Any:
     """Checks options as fastmine's own losses do. What those refuse is left to the original."""
     try:
-        return parse(*options)
+        return parse(*options, **named)
     except (TypeError, ValueError) as error:
         raise Unfusable(f"for the kernel, {error}") from None
 

@@ -34,6 +34,8 @@ DROP_INS = {
             "CircleLoss",
             "ArcFaceLoss",
             "CosFaceLoss",
+            "SubCenterArcFaceLoss",
+            "ProxyAnchorLoss",
         },
     ),
     miners: (

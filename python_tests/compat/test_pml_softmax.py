@@ -12,8 +12,9 @@ from pytorch_metric_learning import distances, reducers, regularizers
 from pytorch_metric_learning import losses as their_losses
 from pytorch_metric_learning import miners as their_miners
 from pytorch_metric_learning.utils import common_functions
+from torch.overrides import TorchFunctionMode
 
-from fastmine.compat.pml import losses, miners, strips
+from fastmine.compat.pml import losses, miners, softmax_losses, strips
 from fastmine.compat.pml.selections import Selection
 
 from .comparing import assert_same, batches, random_batch, value_and_gradients
@@ -29,7 +30,8 @@ from .test_pml_differential import (
 )
 
 ON_PAIRS = ["NTXentLoss", "SupConLoss", "MultiSimilarityLoss", "CircleLoss"]
-ON_CLASSES = ["ArcFaceLoss", "CosFaceLoss"]
+CROSS_ENTROPIES = ["ArcFaceLoss", "CosFaceLoss", "SubCenterArcFaceLoss"]
+ON_CLASSES = [*CROSS_ENTROPIES, "ProxyAnchorLoss"]
 COSINE, DOT = ("CosineSimilarity", {}), ("DotProductSimilarity", {"normalize_embeddings": False})
 ROWS, LABELS = random_batch(18, 4, 3)
 each_pair_loss = pytest.mark.parametrize("name", ON_PAIRS)
@@ -54,8 +56,10 @@ SETUPS = st.one_of(
     ),
     st.tuples(named("CircleLoss", m=one_of(0.4, 0.25, 0), gamma=one_of(80, 3)), st.just(COSINE)),
 )
-CLASSIFIERS = named("ArcFaceLoss", margin=one_of(28.6, 0, 100), scale=one_of(8, 3)) | named(
-    "CosFaceLoss", margin=one_of(0.35, 0), scale=one_of(8, 3)
+CLASSIFIERS = st.one_of(
+    named("ArcFaceLoss", margin=one_of(28.6, 0, 100), scale=one_of(8, 3)),
+    named("CosFaceLoss", margin=one_of(0.35, 0), scale=one_of(8, 3)),
+    named("SubCenterArcFaceLoss", margin=one_of(28.6, 100), scale=WARM, sub_centers=one_of(1, 3)),
 )
 
 
@@ -83,10 +87,11 @@ def in_strips(wanted):
 def classifiers(name, classes=3, width=4, **options):
     """Ours and theirs, with the same weight."""
     ours, theirs = (
-        getattr(library, name)(classes, width, **options).double()
+        getattr(library, name)(num_classes=classes, embedding_size=width, **options).double()
         for library in (losses, their_losses)
     )
-    theirs.W.data = random_batch(width, classes, 1, seed=1000)[0]
+    (weight,) = theirs.parameters()
+    weight.data = random_batch(*weight.shape, 1, seed=1000)[0]
     ours.load_state_dict(theirs.state_dict())
     return ours, theirs
 
@@ -209,6 +214,34 @@ def test_classifiers_match(batch, loss, miner, reducer):
     assert ours.last_path.fused
 
 
+@settings(max_examples=40)
+@given(batches(), one_of(0.1, 0, 0.5), one_of(32, 2.5), st.none() | MINERS, one_of(9, 40))
+def test_proxy_anchor_matches(batch, margin, alpha, miner, classes):
+    rows, labels = batch
+    ours, theirs = classifiers(
+        "ProxyAnchorLoss", classes, rows.shape[1], margin=margin, alpha=alpha
+    )
+    assert_same_steps(ours, theirs, rows, labels, miner and build(miners, miner)(rows, labels))
+    assert ours.last_path.fused
+
+
+@pytest.mark.parametrize("name", CROSS_ENTROPIES)
+def test_smoothed_labels_stay_fused(name):
+    ours, theirs = classifiers(name)
+    for loss in (ours, theirs):
+        loss.cross_entropy = torch.nn.CrossEntropyLoss(reduction="none", label_smoothing=0.1)
+    assert_same_steps(ours, theirs, ROWS, LABELS)
+    assert ours.last_path.fused
+
+
+def test_the_outliers_of_sub_centres_are_the_originals():
+    ours, theirs = classifiers("SubCenterArcFaceLoss")
+    rows = ROWS.float()
+    found, expected = ours.get_outliers(rows, LABELS), theirs.get_outliers(rows.double(), LABELS)
+    torch.testing.assert_close(found, expected)
+    assert len(found[0]) and ours.W.dtype == torch.float64
+
+
 @pytest.mark.parametrize("name", ON_PAIRS + ON_CLASSES)
 @pytest.mark.parametrize("miner", [None, "MultiSimilarityMiner"])
 def test_defaults_match_in_float32_and_autocast_changes_nothing(name, miner):
@@ -238,7 +271,13 @@ def test_regularizers_and_statistics_match(name, miner):
 
 @pytest.mark.parametrize(
     ("name", "option"),
-    [("NTXentLoss", "temperature"), ("MultiSimilarityLoss", "base"), ("ArcFaceLoss", "scale")],
+    [
+        ("NTXentLoss", "temperature"),
+        ("MultiSimilarityLoss", "base"),
+        ("ArcFaceLoss", "scale"),
+        ("ProxyAnchorLoss", "alpha"),
+        ("ProxyAnchorLoss", "margin"),
+    ],
 )
 @pytest.mark.parametrize("miner", [None, miners.MultiSimilarityMiner()], ids=["all", "mined"])
 def test_a_learnt_number_stays_fused_and_gets_its_gradient(name, option, miner):
@@ -260,8 +299,10 @@ def test_a_learnt_number_stays_fused_and_gets_its_gradient(name, option, miner):
         ("CircleLoss", "soft_plus", torch.nn.ReLU(), "soft_plus"),
         ("ArcFaceLoss", "margin", -0.1, "margin"),
         ("ArcFaceLoss", "reducer", reducers.ThresholdReducer(low=50), "ThresholdReducer"),
+        ("ProxyAnchorLoss", "distance", distances.LpDistance(), "cosine"),
+        ("ProxyAnchorLoss", "reducer", reducers.MultipleReducers({}), "MeanReducer"),
         ("CosFaceLoss", "distance", distances.LpDistance(), "cosine"),
-        ("CosFaceLoss", "cross_entropy", torch.nn.CrossEntropyLoss(label_smoothing=0.1), "entropy"),
+        ("CosFaceLoss", "cross_entropy", torch.nn.CrossEntropyLoss(), "entropy"),
     ],
 )
 def test_other_options_run_the_original_and_say_why(name, attribute, value, words):
@@ -288,9 +329,9 @@ def test_what_a_subclass_redefines_is_used():
 def test_the_weight_is_drawn_and_stored_as_the_originals(name):
     def used(library):
         torch.manual_seed(0)
-        loss = getattr(library, name)(3, 4)
+        loss = getattr(library, name)(num_classes=3, embedding_size=4)
         loss(ROWS.float(), LABELS).backward()
-        return loss.state_dict(), loss.W.grad, loss.get_logits(ROWS.float())
+        return loss.state_dict(), next(loss.parameters()).grad, loss.get_logits(ROWS.float())
 
     torch.testing.assert_close(used(losses), used(their_losses), check_stride=True)
 
@@ -313,10 +354,10 @@ def test_the_weight_keeps_its_type_and_learns_from_rows_of_another(name, dtype, 
         value.backward()
         optimizer.step()
     assert loss.last_path.fused == fused and loss.get_logits(rows).shape == (18, 3)
-    assert weight.dtype == torch.float32 and (weight != before).all()
+    assert weight.dtype == torch.float32 and (weight != before).float().mean() > 0.8
 
 
-@each_classifier
+@pytest.mark.parametrize("name", CROSS_ENTROPIES)
 def test_wrong_classes_are_treated_as_in_the_original(name):
     ours, theirs = classifiers(name, classes=100)
     assert_same_steps(ours, theirs, ROWS, LABELS.masked_fill(LABELS == 0, -100))
@@ -324,6 +365,23 @@ def test_wrong_classes_are_treated_as_in_the_original(name):
         ours(ROWS, LABELS.masked_fill(LABELS == 0, 102))
     with pytest.raises(ValueError, match="ref_emb is not supported"):
         ours(ROWS, LABELS, ref_emb=ROWS.clone(), ref_labels=LABELS)
+
+
+@each_pair_loss
+def test_without_a_miner_no_value_is_read_before_the_kernel(name):
+    """On a GPU, each reading would make the host wait."""
+    called = []
+
+    class Recording(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            called.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    kernel = mock.Mock(return_value=(ROWS.sum(), None))
+    with mock.patch.object(softmax_losses, "fused_loss", kernel), Recording():
+        getattr(losses, name)()(ROWS, LABELS)
+    assert kernel.called and called
+    assert not {"__bool__", "__int__", "item", "tolist", "equal", "nonzero"} & set(called)
 
 
 def test_a_pair_on_both_sides_fails_as_in_the_original():

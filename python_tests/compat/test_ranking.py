@@ -1,5 +1,7 @@
 """The multiple-negatives ranking losses against sentence-transformers itself."""
 
+import itertools
+
 import pytest
 import torch
 from sentence_transformers import SentenceTransformer, util
@@ -9,7 +11,7 @@ from sentence_transformers.sentence_transformer import losses as theirs
 from fastmine.compat import sentence_transformers as ours
 from python_tests.ranks import on_two_ranks
 
-from .comparing import random_batch
+from .comparing import random_batch, value_and_gradients
 
 PLAIN, CACHED = "MultipleNegativesRankingLoss", "CachedMultipleNegativesRankingLoss"
 BOTH_WAYS = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
@@ -69,19 +71,53 @@ def test_values_and_gradients_match(name, options, rows, columns):
     assert compare(name, options, rows=rows, columns=columns).fused
 
 
+OTHERS = ("doc_to_query", "query_to_query", "doc_to_doc")
+DIRECTIONS = [
+    {"directions": ("query_to_doc", *others)}
+    for count in range(4)
+    for others in itertools.combinations(OTHERS, count)
+]
+HARDNESS = [
+    {"hardness_mode": mode, "hardness_strength": 3.0}
+    for mode in ("in_batch_negatives", "hard_negatives", "all_negatives")
+]
+EVERYTHING = DIRECTIONS[-1] | HARDNESS[0]
+
+
+def words(options):
+    return " ".join(map(str, options.values()))
+
+
+@pytest.mark.parametrize("directions", [*DIRECTIONS, BOTH_WAYS], ids=words)
+@pytest.mark.parametrize("hardness", [{}, *HARDNESS], ids=words)
+def test_every_direction_and_hardness_matches(directions, hardness):
+    options = directions | hardness
+    assert compare(PLAIN, options, rows=7, columns=4).fused
+    assert compare(PLAIN, options, rows=1).fused
+    assert compare(CACHED, options | {"similarity_fct": util.dot_score, "scale": 1}).fused
+
+
+@pytest.mark.parametrize("options", [DIRECTIONS[-1], EVERYTHING], ids=words)
+def test_odd_rows_are_treated_as_by_the_kernels(options):
+    def value(*columns):
+        return build(ours, PLAIN, **options).compute_loss_from_embeddings(columns, None)
+
+    queries, documents = (random_batch(6, 4, 1, seed)[0].bfloat16() for seed in (0, 1))
+    queries[0] = 0
+    found, gradient, _ = value_and_gradients(value, queries, documents)
+    expected = build(theirs, PLAIN, **options).compute_loss_from_embeddings(
+        [queries.float(), documents.float()], None
+    )
+    torch.testing.assert_close(found, expected)
+    assert not gradient[0].any() and gradient[1:].all()
+    assert value(queries[:0], documents[:0]) == 0
+    assert value(queries, documents / 0).isnan()
+
+
 @each_loss
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"similarity_fct": util.manhattan_sim}, "manhattan_sim"),
-        ({"directions": ("query_to_doc", "doc_to_query")}, "doc_to_query"),
-        ({"directions": ("query_to_doc", "query_to_query")}, "query_to_query"),
-        ({"hardness_mode": "all_negatives", "hardness_strength": 2.0}, "all_negatives"),
-    ],
-)
-def test_other_options_run_the_original_and_say_why(name, options, words):
-    fused, reason = compare(name, options)
-    assert not fused and words in reason
+def test_another_similarity_runs_the_original_and_says_why(name):
+    fused, reason = compare(name, {"similarity_fct": util.manhattan_sim})
+    assert not fused and "manhattan_sim" in reason
 
 
 @each_loss
@@ -94,12 +130,29 @@ def test_matryoshka_matches_and_stays_fused(name):
 
 
 @each_loss
-def test_a_learnt_scale_stays_fused_and_gets_its_gradient(name):
-    both = [build(library, name) for library in (ours, theirs)]
+@pytest.mark.parametrize("options", [{}, DIRECTIONS[1] | HARDNESS[0]], ids=words)
+def test_a_learnt_scale_stays_fused_and_gets_its_gradient(name, options):
+    both = [build(library, name, **options) for library in (ours, theirs)]
     for loss in both:
         loss.scale = torch.nn.Parameter(torch.tensor(7.0, dtype=torch.float64))
     torch.testing.assert_close(*map(outcome, both))
     assert both[0].last_path.fused and both[0].scale.grad != 0
+
+
+def test_a_learnt_scale_has_a_finite_gradient_in_every_direction():
+    """The library's is NaN, since it multiplies −∞ by the scale."""
+    loss, columns = (
+        build(ours, PLAIN, **DIRECTIONS[-1]),
+        [random_batch(4, 3, 1, i)[0] for i in range(3)],
+    )
+
+    def value(scale):
+        loss.scale = scale
+        return loss.compute_loss_from_embeddings(columns, None)
+
+    assert torch.autograd.gradcheck(
+        value, torch.tensor(7.0, dtype=torch.float64, requires_grad=True)
+    )
 
 
 @each_loss
@@ -120,7 +173,7 @@ def test_one_column_raises_the_original_error(name):
 
 def _one_rank(rank):
     for name in (PLAIN, CACHED):
-        for options in ({}, BOTH_WAYS):
+        for options in ({}, BOTH_WAYS, DIRECTIONS[-1], EVERYTHING):
             gathered = {"gather_across_devices": True, **options}
             assert compare(name, gathered, columns=3, seed=10 * rank).fused
 

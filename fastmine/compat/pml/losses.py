@@ -1,4 +1,4 @@
-"""pytorch-metric-learning's losses. Eight and the memory are fused; the others pass through."""
+"""pytorch-metric-learning's losses. Ten and the memory are fused; the others pass through."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from ...backends.protocol import Batch, PairRule, TripletRule
 from ..passthrough import pass_through
 from ..paths import plain_number
 from .batches import limit_of
-from .classifier_losses import ArcFaceLoss, CosFaceLoss
+from .classifier_losses import ArcFaceLoss, CosFaceLoss, ProxyAnchorLoss, SubCenterArcFaceLoss
 from .draws import draw_triplets
 from .indices_tuple import join_on_anchors, joined_length, with_listed, with_pairs
 from .loss_base import FusedLoss, FusedPairLoss, Miner
@@ -38,6 +38,8 @@ __all__ = [
     "CrossBatchMemory",
     "MultiSimilarityLoss",
     "NTXentLoss",
+    "ProxyAnchorLoss",
+    "SubCenterArcFaceLoss",
     "SupConLoss",
     "TripletMarginLoss",
 ]

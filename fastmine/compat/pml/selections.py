@@ -45,7 +45,7 @@ EVERY_TRIPLET = TripletRule("band")
 # The miners' names for the lengths of their results, and the column that has each length.
 _COUNTS = {"num_triplets": 0, "num_pos_pairs": 0, "num_neg_pairs": 2}
 # A short list has this many entries for each anchor and each reference, or else that many in all.
-_ENTRIES_PER_ROW, _ENTRIES = 128, 2**21
+_ENTRIES_PER_ROW, _ENTRIES = 100, 2**21
 _TINY_LIST = 2**14  # which is quicker than a strip of any size
 
 

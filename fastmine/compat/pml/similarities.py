@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...backends.protocol import Batch, SoftmaxRule
-from ...backends.softmax_terms import Similarities
 from ...ops.cosine import has_zero_row
 from ..paths import Unfusable
 from .batches import converted
+from .softmax_terms import Similarities
 from .strip_sums import Strip
 from .strips import Mined, count_marks, far_unless, marked, strip_height
 

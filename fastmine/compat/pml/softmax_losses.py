@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...arguments.options import Options
 from ...backends.protocol import Batch, SoftmaxRule
-from ...backends.softmax_terms import Similarities, softmax_terms
 from ...losses.circle import circle_options
 from ...losses.multi_similarity import multi_similarity_options
 from ...losses.ntxent import ntxent_options
@@ -24,6 +23,7 @@ from .batches import is_similarity
 from .loss_base import FusedPairLoss, Miner, strip_miner
 from .selections import EVERY_PAIR, Selection
 from .similarities import Reader, StripPairs, listed_similarities, mined_similarities
+from .softmax_terms import Similarities, softmax_terms
 from .strip_sums import Costs, Strip, sum_over_strips
 from .strips import count_marks
 from .terms import Term

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .protocol import SoftmaxRule, unknown_rule
+from ...backends.protocol import SoftmaxRule, unknown_rule
 
 
 class Similarities(NamedTuple):
