@@ -62,7 +62,8 @@ def main():
         data = read_data(Path(folder))
         options = {"model": args.model, "batch_size": args.batch_size}
         # The small networks take FaceNet's recipe too, so that the steps compare.
-        options |= dict.fromkeys(("batch_norm", "augment", "flip", "jitter"), False)
+        unused = "batch_norm", "local_contrast", "augment", "flip", "jitter"
+        options |= dict.fromkeys(unused, False) | {"loss": "triplet"}
         options |= {"optimizer": "adagrad", "per_identity": min(40, args.batch_size // 8)}
         trainer = Trainer(make_recipe(options, data), data, Ranks())
         trainer.criterion = loss = TimedLoss(trainer.criterion)

@@ -24,6 +24,9 @@ from fastmine.app.training.trainer import Trainer
 
 RECIPE = {
     "model": "small-cnn",
+    "loss": "triplet",
+    "warmup": 0.0,
+    "decay": 0.3,
     "batch_size": 512,
     "per_identity": 8,
     "optimizer": "adam",

@@ -38,16 +38,18 @@ class Ranks:
         """What `work` returns or raises on rank 0, on every rank."""
         if self.size == 1:
             return work()
-        outcome: list[Any] = [None, None]
+        outcome: dict[str, Any] = {}
         if self.is_main:
             try:
-                outcome[0] = work()
+                outcome["result"] = work()
             except (ValueError, OSError) as error:
-                outcome[1] = error
-        dist.broadcast_object_list(outcome)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+                outcome["error"] = error
+        message = [outcome]
+        dist.broadcast_object_list(message)
+        (outcome,) = message
+        if "error" in outcome:
+            raise outcome["error"]
+        return outcome["result"]
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size

@@ -7,6 +7,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+DARK_LEVELS = 4  # of 255: added before the logarithm, which would otherwise magnify noise
+FLAT_CONTRAST = 0.05  # below this, detail is taken for noise and is not scaled up
+BLUR = 1 / 20  # of the picture's side
+
+
+def local_contrast(pixels: Tensor) -> Tensor:
+    """One channel of detail that light hardly changes, from (N, C, H, W) levels of 0 to 255.
+
+    Light multiplies a surface's own shade, and varies slowly. So the logarithm, less its blur,
+    leaves the surface. That is then divided by its local size.
+    """
+    height, width = pixels.shape[2:]
+    deviation = BLUR * math.sqrt(height * width)
+    # Differences of logarithms are too fine for half precision.
+    with torch.autocast(pixels.device.type, enabled=False):
+        down, across = (_gaussian(side, deviation, pixels) for side in (height, width))
+        logarithm = (pixels.mean(1, keepdim=True) + DARK_LEVELS).log()
+        detail = logarithm - down @ logarithm @ across.T
+        return detail / (down @ detail.square() @ across.T + FLAT_CONTRAST**2).sqrt()
+
+
+def _gaussian(side: int, deviation: float, like: Tensor) -> Tensor:
+    """The matrix that blurs along one side. Its rows add up to 1, also at the borders."""
+    places = torch.arange(side, dtype=like.dtype, device=like.device) / deviation
+    # The clamp keeps far weights from becoming denormal numbers, which are slow.
+    return (-0.5 * (places[:, None] - places).square()).clamp_min(-30).softmax(1)
+
 
 class L2Pool(nn.Module):
     """√Σx² over each 3×3 window. Where the window is all zero, so is the gradient."""

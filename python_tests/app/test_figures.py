@@ -92,7 +92,8 @@ def test_too_few_pairs_give_no_figure(cli, trained, tmp_path):
     images, labels = np.load(trained / "d.npz").values()
     np.savez(tmp_path / "d.npz", x=images[:20], y=labels[:20])
     printed = cli("evaluate", trained / "run", tmp_path / "d.npz")
-    assert re.search("VAL at FAR 0.001 +too few pairs", printed) and "For FAR" not in printed
+    assert re.search("VAL at FAR 0.001 +too few pairs", printed)
+    assert "For FAR 0.001" not in printed
 
 
 def test_an_untrained_run_is_refused_and_an_unfinished_one_says_so(cli, trained, tmp_path):

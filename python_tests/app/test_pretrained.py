@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import safetensors.torch
@@ -12,6 +13,7 @@ from fastmine.app.data.sources import read_data
 from fastmine.app.ranks import Ranks
 from fastmine.app.runs import storage
 from fastmine.app.training.defaults import make_recipe
+from fastmine.app.training.results import write_results
 from fastmine.app.training.trainer import Trainer
 from fastmine.models.pretrained import CLASSES, Pretrained, describe
 from fastmine.train import load_run
@@ -114,6 +116,26 @@ def test_an_incomplete_model_is_refused(cli, tmp_path, faces):
     (source / "preprocessor_config.json").unlink()
     assert "preprocessor_config.json" in cli(*train, status=1)
     assert not (tmp_path / "run").exists()
+
+
+def test_no_steps_give_the_models_own_features_with_a_threshold(cli, tmp_path, faces, monkeypatch):
+    monkeypatch.setattr("fastmine.app.training.run.write_results", write_results)
+    original, run = save_model(tmp_path / "model", "resnet"), tmp_path / "run"
+    train = ["train", faces, "--model", tmp_path / "model", "--steps", 0, "--out", run]
+    assert "would leave untrained" in cli(*train, "--dim", 8, status=1)
+    assert "48 images of 8 identities that training never sees" in cli(*train)
+    model, data = load_run(run), read_data(faces)
+    pixels = data.pixels(torch.arange(48).numpy(), model.preprocess)
+    assert pixels.shape[2:] == (64, 64)
+    found = original((pixels / 255 - MEAN[:, None, None]) / DEVIATION[:, None, None])
+    expected = torch.nn.functional.normalize(found.pooler_output.flatten(1))
+    torch.testing.assert_close(model.embed(data), expected)
+    photo = faces / "p0/p0_0001.png"
+    assert cli("verify", run, photo, photo).startswith("same")
+    assert '"seen_identities": 0' in cli("evaluate", run, faces, "--json")
+    monkeypatch.setattr("fastmine.app.training.run.write_results", lambda *_: sys.exit())
+    cli("train", faces, "--model", run, "--steps", 1, "--loss", "arcface", "--out", run / "on")
+    assert load_run(run / "on").embed(data).shape == expected.shape
 
 
 def test_it_exports(cli, tmp_path, faces):

@@ -17,6 +17,12 @@ is so dark that it was misread; it is a validation image. Both runs have the opt
 
 RUN.npz embeds the run's data, RUN-after-7-steps.npz is as above, and RUN-NAME.npz embeds
 arrays/NAME.npz.
+
+stored/format-3.tar.xz was made at commit 1c515a9, from those digits in colour, and likewise holds
+RUN.npz and RUN-after-7-steps.npz. `tiny` was a random ResNet of two stages.
+
+    fastmine train colour --out scratch --steps 4 --image-size 2 --flip --jitter
+    fastmine train colour --out pretrained --steps 4 --model tiny --loss arcface
 """
 
 import tarfile
@@ -31,7 +37,7 @@ from fastmine.train import from_bytes, load_run
 
 @pytest.fixture(autouse=True)
 def unpacked(request, tmp_path, monkeypatch):
-    version = 2 if request.cls else 1
+    version = request.cls.version if request.cls else 1
     with tarfile.open(Path(__file__).parent / "stored" / f"format-{version}.tar.xz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(tmp_path)
@@ -71,6 +77,14 @@ def test_training_goes_on_as_it_did(cli):
     assert_embeds_as(cli, "embeddings-after-7-steps.npz", tolerance=1e-3)
 
 
+@pytest.mark.usefixtures("without_report")
+def test_it_is_trained_on_from_once_it_records_whom_it_saw(cli):
+    onward = ["train", "digits", "--model", "run", "--out", "new", "--steps", 1, "--bit-depth", 16]
+    assert "--resume it once" in cli(*onward, status=1)
+    cli("train", "digits", "--out", "run", "--resume")
+    assert "by --fit crop" in cli(*onward)
+
+
 def test_it_resumes_on_labels_that_a_new_run_would_refuse(cli):
     # In the order of the folders' names, so they number the identities alike.
     labels = ["#N/A", "1 001", "1.2E+11", "1001", "N/A", "NULL", "NaN", "n/a", "nan", "null"]
@@ -84,6 +98,8 @@ def test_it_resumes_on_labels_that_a_new_run_would_refuse(cli):
 
 @pytest.mark.parametrize(("run", "data"), [("adagrad", "8-bit"), ("adam", "12-bit")])
 class TestFormat2:
+    version = 2
+
     def test_it_embeds_to_the_same_values(self, cli, run, data):
         assert_embeds_as(cli, f"{run}.npz", run=run, data=data)
         stored = set(Path().glob(f"{run}-*.npz")) - {Path(f"{run}-after-7-steps.npz")}
@@ -135,3 +151,23 @@ class TestFormat2:
         assert_embeds_as(cli, f"{run}-after-7-steps.npz", tolerance=1e-3, run=run, data=data)
         assert "after step 7" in cli("train", data, "--out", run, "--resume")
         assert "4 of 4 identities were seen" in cli("evaluate", run, data)
+
+
+@pytest.mark.parametrize("run", ["scratch", "pretrained"])
+class TestFormat3:
+    version = 3
+
+    def test_it_embeds_to_the_same_values_and_keeps_its_threshold(self, cli, run):
+        assert_embeds_as(cli, f"{run}.npz", run=run, data="colour")
+        assert np.load("now.npz")["model"] == np.load(f"{run}.npz")["model"]
+        pair = "colour/0/0.png", "colour/0/0.png"
+        assert "of 24 impostor pairs" in cli("verify", run, *pair, "--far", 0.1)
+
+    @pytest.mark.usefixtures("without_report")
+    def test_training_goes_on_as_it_did(self, cli, run):
+        stored = storage.load_metadata(Path(run))["recipe"]
+        for steps in (4, 7):  # the first only brings it to today's format
+            cli("train", "colour", "--out", run, "--resume", "--steps", steps)
+        assert_embeds_as(cli, f"{run}-after-7-steps.npz", tolerance=1e-4, run=run, data="colour")
+        recipe = storage.load_metadata(Path(run))["recipe"]
+        assert {name: recipe[name] for name in stored} == stored | {"steps": 7}

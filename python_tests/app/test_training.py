@@ -17,14 +17,15 @@ from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.sources import read_data
 from fastmine.app.ranks import Ranks, pick_device
 from fastmine.app.runs import storage
-from fastmine.app.training.augment import apply_warps, draw_warps
-from fastmine.app.training.defaults import make_recipe
+from fastmine.app.training.augment import apply_warps, draw_warps, vary_exposure
+from fastmine.app.training.defaults import demo_options, make_recipe
 from fastmine.app.training.trainer import Trainer, even_chunk_size
+from fastmine.models.layers import local_contrast
 from fastmine.modules import LOSSES
 from fastmine.train import Embedder, from_bytes, load_run
 from python_tests.systems import windows_lacks
 
-PLAIN = {"batch_norm": False, "augment": False, "optimizer": "adagrad"}
+PLAIN = {"loss": "triplet", "batch_norm": False, "augment": False, "optimizer": "adagrad"}
 
 
 def assert_same_weights(first, second, tolerance=0.0):
@@ -126,6 +127,7 @@ def test_a_collapse_is_put_into_words(cli, tmp_path):
         {"mixed_precision": True, "chunk_size": 16},
         {"batch_norm": True, "augment": True, "flip": True, "jitter": True},
         {"model": "small-resnet"},
+        {"local_contrast": True, "mirror": True, "flip": True, "keep": 0.5, "dim": 16},
         {"loss": "info_nce", "per_identity": 2},
         *({"loss": name} for name in sorted(LOSSES.keys() - {"triplet", "info_nce", "sigmoid"})),
     ],
@@ -144,7 +146,7 @@ def test_every_option_learns(faces, options):
 
     before = separation()
     for number, batch in enumerate(trainer.load(range(10))):
-        trainer.step(batch, number, 0)
+        trainer.step(batch, number, 0.1)
     assert separation() > before + 0.05
 
 
@@ -208,6 +210,12 @@ def test_batch_norm_never_gets_a_nearly_empty_chunk():
         assert 16 <= size <= 32 and (count % size or size) >= size / 2
 
 
+def test_the_loss_is_supcon_but_for_the_demo_and_the_triplets_options(faces):
+    options = {}, {"margin": 0.3}, {"mining": "hard"}, demo_options({}), {"model": "nn4"}
+    losses = [make_recipe(given, read_data(faces)).loss for given in options]
+    assert losses == ["supcon", *["triplet"] * 4]
+
+
 def test_defaults_for_faces_are_facenets(faces):
     recipe = make_recipe({"model": "nn2"}, read_data(faces))
     assert (recipe.image_size, recipe.batch_size, recipe.per_identity) == ((224, 224), 1800, 40)
@@ -218,11 +226,11 @@ def test_defaults_for_faces_are_facenets(faces):
 @pytest.mark.parametrize(
     ("count", "sides", "given", "expected"),
     [
-        (4000, (250, 250), {}, ("small-resnet", (64, 64), 2000, True)),
-        (3000, (256, 128), {}, ("small-resnet", (128, 64), 1000, True)),
-        (640, (28, 28), {}, ("small-cnn", (28, 28), 400, False)),
-        (640, (250, 250), {"image_size": 32}, ("small-cnn", (32, 32), 400, True)),
-        (640, (28, 28), {"image_size": 224}, ("nn2", (224, 224), 400, False)),
+        (4000, (250, 250), {}, ("small-resnet", (64, 64), 5000, True)),
+        (3000, (256, 128), {}, ("small-resnet", (128, 64), 2500, True)),
+        (640, (28, 28), {}, ("small-cnn", (28, 28), 1500, False)),
+        (640, (250, 250), {"image_size": 32}, ("small-cnn", (32, 32), 1500, True)),
+        (640, (28, 28), {"image_size": 224}, ("nn2", (224, 224), 1500, False)),
     ],
 )
 def test_defaults_follow_the_data(count, sides, given, expected):
@@ -246,6 +254,36 @@ def test_flip_alone_mirrors_or_leaves_each_image():
     apply_warps(after, draw_warps(20, np.random.default_rng(0), warp=False, flip=True))
     kept, mirrored = ((after == image).flatten(1).all(1) for image in (before, before.flip(3)))
     assert (kept ^ mirrored).all() and kept.any() and mirrored.any()
+
+
+def test_a_rigid_warp_keeps_proportions():
+    linear = draw_warps(20, np.random.default_rng(0), warp=True, flip=True, rigid=True)[..., :2]
+    longest, shortest = torch.linalg.svdvals(linear).T
+    torch.testing.assert_close(longest, shortest)
+    assert longest.std() > 0.02
+
+
+def test_relighting_keeps_the_detail_of_a_dark_photo():
+    pixels = torch.tensor([0, 8, 16], dtype=torch.uint8).repeat(2, 1, 1, 1)
+    vary_exposure(pixels, np.array([[-1.0, 1, -1], [1, -1, 1]]))
+    darker, brighter = pixels.flatten(1).tolist()
+    assert 0 == darker[0] < darker[1] < darker[2] < 16 < brighter[2]
+
+
+def test_local_contrast_hardly_changes_with_the_light():
+    surface, side_light = 100 + 150 * torch.rand(1, 3, 48, 40), torch.linspace(0.2, 1, 40)
+    even, uneven = (local_contrast(surface * light) for light in (1, side_light))
+    assert torch.cosine_similarity(even.flatten(), uneven.flatten(), 0) > 0.95
+    assert local_contrast(torch.zeros(1, 1, 8, 8)).abs().max() < 1e-4
+
+
+def test_photos_embed_as_their_mirror_images_do_unless_flips_are_off():
+    images = np.random.default_rng(0).integers(256, size=(4, 40, 36, 3), dtype=np.uint8)
+    data = LabelledImages(images, np.arange(4) // 2, np.arange(4))
+    for given, alike in ({}, True), ({"flip": False}, False):
+        model = Embedder(make_recipe(given, data))
+        mirrored = model.embed(images[:, :, ::-1].copy())
+        assert torch.allclose(model.embed(images), mirrored, atol=1e-5) == alike
 
 
 def test_a_tall_picture_turns_without_changing_shape():
@@ -361,7 +399,10 @@ class TestRunFolder:
             (["--loss", "arc"], "'arcface'"),
             (["--loss", "supcon", "--margin", 1], "--margin does not apply"),
             (["--loss", "cosface", "--mining", "hard"], "--mining does not apply"),
-            (["--steps", 0], "--steps"),
+            (["--steps", 0], "must be pretrained or a run"),
+            (["--steps", -1], "--steps"),
+            (["--dim", 1], "--dim is 1"),
+            (["--dim", 10**9], "--dim is"),
             (["--steps", 10**30], "--steps"),
             (["--image-size", 1025], "1 to 1024"),
             (["--image-size", "8x"], "128x64"),
@@ -393,9 +434,9 @@ def test_pickles_and_other_versions_are_not_loaded(tmp_path):
     torch.save({"weight": torch.ones(1)}, tmp_path / storage.CHECKPOINT)
     with pytest.raises(ValueError, match="not a checkpoint"):
         load_run(tmp_path)
-    later = {"format_version": "4"}
+    later = {"format_version": "5"}
     safetensors.torch.save_file({"weight": torch.ones(1)}, tmp_path / storage.CHECKPOINT, later)
-    with pytest.raises(ValueError, match="format version 4"):
+    with pytest.raises(ValueError, match="format version 5"):
         load_run(tmp_path)
 
 

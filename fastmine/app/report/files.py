@@ -47,7 +47,7 @@ def write_report(
         charts["curves"] = plots.curves(history)
     outputs.write_atomically(out / "training.png", charts["overview"])
 
-    everything = model.embed(data)
+    everything = embeddings if len(validation) == len(data) else model.embed(data)
     suspects = suspect_labels(everything, data.identities, data.names)
     remark = cannot_judge(len(suspects), data.labels)
     _write_suspects(out / "suspect_labels.csv", list(suspects.values()), remark)

@@ -1,6 +1,7 @@
 """A network together with its preprocessing."""
 
 import logging
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from tqdm import tqdm
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.decoding import ImageLike
 from fastmine.app.runs import storage
-from fastmine.app.runs.recipe import MODELS, WIDTH, Recipe, stored_recipe, with_range
+from fastmine.app.runs.recipe import MODELS, Recipe, stored_recipe, with_range
+from fastmine.models.layers import local_contrast
 from fastmine.models.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
+MOST_AT_ONCE = 256  # images; more would only leave the cache
 DIVERGED = "Training diverged: start a run with a lower --learning-rate, or with --batch-norm"
 
 
@@ -28,11 +31,17 @@ class Embedder(nn.Module):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
         self.recipe, self.preprocess = recipe, recipe.preprocess
+        self.network: Any
         if recipe.backbone:
-            self.network: Any = Pretrained(recipe.backbone["config"], WIDTH)
+            self.network = Pretrained(recipe.backbone["config"], recipe.dim)
         else:
-            options = {x: getattr(recipe, x) for x in ("channels", "image_size", "batch_norm")}
-            self.network = MODELS[recipe.model](**options)
+            self.network = MODELS[recipe.model](
+                recipe.dim,
+                channels=recipe.channels + (1 if recipe.local_contrast else 0),
+                image_size=recipe.image_size,
+                batch_norm=recipe.batch_norm,
+            )
+        self.width: int = recipe.dim or self.network.outputs
         self.network.to(memory_format=torch.channels_last)
         shape = (recipe.channels, 1, 1) if recipe.backbone else ()
         self.mean = nn.Buffer(torch.full(shape, 127.5))
@@ -40,33 +49,46 @@ class Embedder(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """`pixels` is (N, channels, height, width), from 0 to 255."""
-        return self.network((pixels.to(self.mean.dtype) - self.mean) / self.deviation)
+        pixels = pixels.to(self.mean.dtype)
+        inputs = (pixels - self.mean) / self.deviation
+        if self.recipe.local_contrast:
+            inputs = torch.cat([inputs, local_contrast(pixels)], 1)
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        embeddings = self.network(inputs)
+        if self.recipe.mirror and not self.training:
+            return nn.functional.normalize(embeddings + self.network(inputs.flip(3)))
+        return embeddings
 
     def embed(self, images: Iterable[ImageLike] | LabelledImages) -> Tensor:
-        """(N, 128) on the CPU, from a list of paths, Pillow images or (H, W[, C]) arrays."""
-        # An array of one image would otherwise pass as a list of its rows.
-        shape = list(images.shape) if isinstance(images, np.ndarray) else []
-        one_array = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4)
-        if one_array or isinstance(images, str | Path | Image.Image):
-            raise TypeError("images must be a list; for one image, pass [image]")
+        """(N, `width`) on the CPU, from a list of paths, Pillow images or (H, W[, C]) arrays."""
         if not isinstance(images, LabelledImages):
-            sources = np.fromiter(images, dtype=object)
-            names = [x if isinstance(x, Path) else f"images[{i}]" for i, x in enumerate(sources)]
-            images = LabelledImages(sources, np.zeros(len(sources)), np.array(names, object))
-        size, training = min(self.recipe.chunk_size, 256), self.training
-        result = torch.empty(len(images), WIDTH)
+            images = _unlabelled(images)
+        size, training = min(self.recipe.chunk_size, MOST_AT_ONCE), self.training
+        result = torch.empty(len(images), self.width)
         chunks = zip(images.chunks(size, self.preprocess), result.split(size), strict=False)
-        total = -(-len(images) // size)
+        total = math.ceil(len(images) / size)
+        bar = tqdm(chunks, desc="Embedding", total=total, leave=False, delay=2, disable=None)
         self.eval()
         try:
             with torch.no_grad():
-                for pixels, rows in tqdm(chunks, "Embedding", total, False, delay=2, disable=None):
+                for pixels, rows in bar:
                     rows.copy_(self(pixels.to(self.mean.device)).cpu())
         finally:
             self.train(training)
         if not result.isfinite().all():
             raise ValueError(f"The model's embeddings are not finite. {DIVERGED}")
         return result
+
+
+def _unlabelled(images: Iterable[ImageLike]) -> LabelledImages:
+    # An array of one image would otherwise pass as a list of its rows.
+    shape = images.shape if isinstance(images, np.ndarray) else ()
+    one_array = len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4)
+    if one_array or isinstance(images, str | Path | Image.Image):
+        raise TypeError("images must be a list; for one image, pass [image]")
+    sources = np.fromiter(images, dtype=object)
+    names = [x if isinstance(x, Path) else f"images[{i}]" for i, x in enumerate(sources)]
+    return LabelledImages(sources, np.zeros(len(sources)), np.array(names, object))
 
 
 def load_run(
@@ -77,9 +99,10 @@ def load_run(
     float_max: float | None = None,
 ) -> Embedder:
     """A run's model at its last checkpoint. The keywords are for images unlike its training's."""
-    metadata = storage.load_metadata(run := Path(run))
+    run = Path(run)
+    metadata = storage.load_metadata(run)
     recipe, step = stored_recipe(run, metadata), metadata["step"]
-    if step == 0:
+    if step == 0 and recipe.steps:
         raise ValueError(f"{run} stopped before its first step, so it is untrained; --resume it")
     if step != recipe.steps:
         log.warning(f"{run} is unfinished: it reached step {step} of {recipe.steps}.")

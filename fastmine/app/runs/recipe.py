@@ -17,12 +17,14 @@ PAPER_SIZES = {"nn1": 220, "nn2": 224, "nn3": 160, "nn4": 96}
 MODELS: dict[str, Any] = {name: getattr(models, name.upper()) for name in PAPER_SIZES}
 MODELS |= {"small-cnn": models.SmallCNN, "small-resnet": models.SmallResNet}
 LEARNING_RATES = {"adagrad": 0.05, "adam": 0.001}
-WIDTH = 128  # of an embedding
+LIGHTINGS = "exposure", "brightness"
+LARGEST_DIM = 8192
+LOWEST_RATE = 0.01  # as a share of the highest
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each field is the command-line option of that name. The defaults are FaceNet's."""
+    """The first block of fields are the command's options. The defaults are FaceNet's."""
 
     model: str
     image_size: tuple[int, int]  # height, width
@@ -31,6 +33,7 @@ class Recipe:
     chunk_size: int
     steps: int = 1000
     seed: int = 0
+    dim: int | None = 128  # None takes a pretrained network's features as they are
     batch_size: int = 1800
     per_identity: int = 40
     optimizer: str = "adagrad"
@@ -39,8 +42,11 @@ class Recipe:
     margin: float | None = None  # the loss's own
     soft: bool = False
     batch_norm: bool = False
+    local_contrast: bool = False
+    mirror: bool = False
     mixed_precision: bool = False
     augment: bool = False
+    rigid: bool = False
     flip: bool = False
     jitter: bool = False
     keep: float = 1.0
@@ -50,51 +56,79 @@ class Recipe:
     fit: str = "pad"
     bit_depth: int | None = None
     float_max: float | None = None
-    backbone: dict[str, Any] | None = None  # no option: what a pretrained model says of itself
-    first_format: int = storage.FORMAT_VERSION  # no option: the format in which the run began
+
+    warmup: float = 0.0  # the share of the run over which the learning rate rises
+    decay: float = 0.3  # and that over which it falls
+    lighting: str = "exposure"  # what `jitter` varies
+    backbone: dict[str, Any] | None = None  # what a pretrained model says of itself
+    base_run: str | None = None  # the run that --model named; `model` is then that run's
+    first_format: int = storage.FORMAT_VERSION  # the format in which the run began
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "image_size", parse_size(self.image_size))
         check_choice("--loss", self.loss, LOSSES)
-        own = inspect.signature(LOSSES[self.loss].parse).parameters
-        if self.margin is None and "margin" in own:
-            object.__setattr__(self, "margin", own["margin"].default)
-        foreign = ["margin"] if "margin" not in own else []
-        for name in [] if self.loss == "triplet" else ["mining", "soft", "offline_every", *foreign]:
+        margin = inspect.signature(LOSSES[self.loss].parse).parameters.get("margin")
+        if self.margin is None and margin is not None:
+            object.__setattr__(self, "margin", margin.default)
+        self._check_loss(has_margin=margin is not None)
+        self._check_values()
+        self._check_network()
+
+    def _check_loss(self, has_margin: bool) -> None:
+        foreign = [] if self.loss == "triplet" else ["mining", "soft", "offline_every"]
+        if not has_margin:
+            foreign.append("margin")
+        for name in foreign:
             if getattr(self, name) != getattr(Recipe, name):
                 raise ValueError(f"{flag(name)} does not apply to --loss {self.loss}")
-        self.criterion(classes=1)  # the loss checks its own options
+        self.criterion(classes=1, width=1)  # the loss checks its own options
         if self.loss == "info_nce" and self.per_identity != 2:
             raise ValueError("--loss info_nce takes pairs, so --per-identity must be 2")
-        if self.backbone and self.batch_norm:
-            raise ValueError("--batch-norm does not apply to a pretrained model")
+        if self.offline_every and self.mining not in ("hard", "semihard"):
+            raise ValueError("--offline-every lists its triplets; use --mining semihard or hard")
+
+    def _check_values(self) -> None:
         check_choice("--optimizer", self.optimizer, LEARNING_RATES)
         check_choice("--fit", self.fit, FITS)
+        check_choice("lighting", self.lighting, LIGHTINGS)
         if self.bit_depth not in (None, *range(1, 17)):
             raise ValueError(f"--bit-depth is {self.bit_depth} but must be 1 to 16")
-        least = {"chunk_size": 1, "steps": 1, "seed": 0, "per_identity": 2, "offline_every": 0}
+        if self.dim is not None and not 2 <= self.dim <= LARGEST_DIM:
+            raise ValueError(f"--dim is {self.dim} but must be 2 to {LARGEST_DIM}")
+        least = {"chunk_size": 1, "steps": 0, "seed": 0, "per_identity": 2, "offline_every": 0}
         least["batch_size"] = 2 * self.per_identity
         if self.offline_every:
             least["offline_subset"] = 2 * self.per_identity
         for name, bound in least.items():
             if check_count(flag(name), getattr(self, name), bound) >= 2**63:
-                raise ValueError(f"{flag(name)} is {getattr(self, name)} but must be below 2⁶³")
+                raise ValueError(f"{flag(name)} is {getattr(self, name)} but must be below 2^63")
         for name in ("learning_rate", "float_max"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{flag(name)} is {value} but must be above 0")
         if not 0 < self.keep <= 1:
             raise ValueError(f"--keep is {self.keep} but must be above 0 and at most 1")
+
+    def _check_network(self) -> None:
+        for name in ("batch_norm", "local_contrast"):
+            if self.backbone and getattr(self, name):
+                raise ValueError(f"{flag(name)} does not apply to a pretrained model")
         if self.keep < 1 and self.batch_norm:
             raise ValueError("--keep needs independent rows, so it cannot go with --batch-norm")
-        if self.offline_every and self.mining not in ("hard", "semihard"):
-            raise ValueError("--offline-every lists its triplets; use --mining semihard or hard")
+        if self.steps == 0 and not self.base_run:
+            if not self.backbone:
+                raise ValueError("--steps 0 trains nothing, so --model must be pretrained or a run")
+            if self.dim is not None:
+                raise ValueError("--dim adds a layer, which --steps 0 would leave untrained")
 
-    def criterion(self, classes: int) -> FusedLossModule:
+    def criterion(self, classes: int, width: int) -> FusedLossModule:
         kind = LOSSES[self.loss]
         options: dict[str, Any] = {} if self.margin is None else {"margin": self.margin}
         if self.loss == "triplet":
             options |= {"mining": self.mining, "soft": self.soft}
-        return kind(*(classes, WIDTH) if issubclass(kind, ClassifierLoss) else (), **options)
+        if issubclass(kind, ClassifierLoss):
+            return kind(classes, width, **options)
+        return kind(**options)
 
     @property
     def preprocess(self) -> Preprocessing:
@@ -111,10 +145,10 @@ class Recipe:
         return 0.1 if self.model in PAPER_SIZES or self.backbone else 1e-5
 
     def rate_at(self, progress: float) -> float:
-        """The learning rate: level for 70% of the run, then falling evenly to a hundredth."""
-        # Adam's first steps are its longest, and would undo some of the pretraining.
-        rising = (progress + 1 / self.steps) / 0.1 if self.backbone else 1.0
-        return self.learning_rate * min(1.0, rising, max((1 - progress) / 0.3, 0.01))
+        """The learning rate after that share of the run. It rises and falls evenly."""
+        rising = (progress + 1 / self.steps) / self.warmup if self.warmup else 1.0
+        falling = max((1 - progress) / self.decay, LOWEST_RATE)
+        return self.learning_rate * min(1.0, rising, falling)
 
 
 def flag(field: str) -> str:
@@ -143,13 +177,29 @@ def with_range(recipe: Recipe, given: dict[str, Any]) -> Recipe:
 
 def resumed_recipe(saved: Recipe, given: dict[str, Any]) -> Recipe:
     """The saved recipe. Only the length and the chunk size may be changed, or an unknown range."""
-    saved = saved if saved.first_format >= 3 else with_range(saved, given)
-    recipe = replace(saved, **given)
-    changed = [
-        f"{flag(name)} is {getattr(recipe, name)} but was {getattr(saved, name)}"
-        for name in given
-        if getattr(recipe, name) != getattr(saved, name) and name not in ("steps", "chunk_size")
-    ]
-    if changed:
-        raise ValueError(f"A resumed run keeps its options: {'; '.join(changed)}")
-    return recipe
+    if saved.first_format < 3:
+        saved = with_range(saved, given)
+    free = {name: given[name] for name in ("steps", "chunk_size") if name in given}
+    fixed = {name: value for name, value in given.items() if name not in free}
+    if saved.base_run and "model" in fixed and Path(fixed["model"]) == Path(saved.base_run):
+        del fixed["model"]
+    if changes := changed_options(saved, fixed):
+        raise ValueError(f"A resumed run keeps its options: {changes}")
+    steps = free.get("steps", saved.steps)
+    if (steps == 0) != (saved.steps == 0):  # a run of no steps keeps no images for training
+        raise ValueError(
+            f"--steps is {steps} but was {saved.steps}. For that, pass this run as --model, with a "
+            "new --out"
+        )
+    return replace(saved, **free)
+
+
+def changed_options(recipe: Recipe, given: dict[str, Any]) -> str:
+    """Words for those of the options that differ from the recipe's, if any do."""
+    if "image_size" in given:
+        given = given | {"image_size": parse_size(given["image_size"])}
+    return "; ".join(
+        f"{flag(name)} is {value} but was {getattr(recipe, name)}"
+        for name, value in given.items()
+        if value != getattr(recipe, name)
+    )

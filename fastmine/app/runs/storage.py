@@ -16,7 +16,8 @@ from torch import Tensor
 
 from fastmine.app.outputs import CHECKPOINT, write_atomically
 
-FORMAT_VERSION, READABLE_VERSIONS = 3, ("1", "2", "3")
+FORMAT_VERSION = 4
+READABLE_VERSIONS = [str(version) for version in range(1, FORMAT_VERSION + 1)]
 METRICS = "metrics.json"
 HELD_OUT = "validation.safetensors"
 LOCK = ".lock"
@@ -41,8 +42,9 @@ def _opened(run: Path) -> Iterator[Any]:
         raise ValueError(f"{run} is not a training run: it has no {CHECKPOINT}")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            if (version := (file.metadata() or {}).get("format_version")) not in READABLE_VERSIONS:
-                raise ValueError(f"{path} has format version {version}, not 1, 2 or 3")
+            version = (file.metadata() or {}).get("format_version")
+            if version not in READABLE_VERSIONS:
+                raise ValueError(f"{path} has format version {version}, not 1 to {FORMAT_VERSION}")
             yield file
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or not a checkpoint: {error}") from error
@@ -59,9 +61,13 @@ def damage_reported(path: Path) -> Iterator[None]:
 
 def load_metadata(run: Path, keys: tuple[str, ...] = ("recipe", "data", "step")) -> dict[str, Any]:
     with _opened(run) as file, damage_reported(run / CHECKPOINT):
-        stored = json.loads((header := file.metadata())["fastmine"])
+        header = file.metadata()
+        stored = json.loads(header["fastmine"])
         stored["format"] = int(header["format_version"])
-        return stored | {key: stored[key] for key in keys}
+        for key in keys:
+            if key not in stored:
+                raise KeyError(key)
+        return stored
 
 
 def load_tensors(run: Path, group: str) -> dict[str, Tensor]:

@@ -5,30 +5,60 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TURN = np.radians(15)
-STRETCH = 0.15  # of each axis, and shear
-SHIFT = 0.08  # of the side
-LIGHT, TINT = 0.2, 0.05  # of contrast and brightness, and of each channel
 PIXELS_AT_ONCE = 2**18
+GPU_PIXELS_AT_ONCE = 2**24
+LEVELS = np.arange(256, dtype=np.float32)
+
+# The largest changes. A shift is a share of the side.
+TURN, SHIFT, STRETCH = np.radians(15), 0.08, 0.15
+RIGID_TURN, RIGID_SHIFT, ZOOM = np.radians(10), 0.055, 0.08
+EXPOSURE, GAMMA = 0.25, 0.25  # as logarithms
+BRIGHTNESS, TINT = 0.2, 0.05
 
 
-def draw_warps(count: int, random: np.random.Generator, *, warp: bool, flip: bool) -> Tensor:
-    """(count, 2, 3) affine maps in the coordinates of `grid_sample`, where a side is 2 long."""
+def draw_warps(
+    count: int, random: np.random.Generator, *, warp: bool, flip: bool, rigid: bool = False
+) -> Tensor:
+    """(count, 2, 3) affine maps in the coordinates of `grid_sample`, where a side is 2 long.
+
+    A rigid one does not stretch or shear, since a face's proportions tell who it is.
+    """
     noise = random.uniform(-1, 1, (7, count)) * warp
-    cosine, sine = np.cos(TURN * noise[0]), np.sin(TURN * noise[0])
-    maps = np.array([[cosine, -sine, 2 * SHIFT * noise[1]], [sine, cosine, 2 * SHIFT * noise[2]]])
-    maps[:, :2] += STRETCH * noise[3:].reshape(2, 2, count)
+    turns, shifts, stretches = np.split(noise, [1, 3])
+    turns = turns.ravel() * (RIGID_TURN if rigid else TURN)
+    shifts = shifts * 2 * (RIGID_SHIFT if rigid else SHIFT)
+    linear = np.array([[np.cos(turns), -np.sin(turns)], [np.sin(turns), np.cos(turns)]])
+    if rigid:
+        linear *= 1 + ZOOM * stretches[0]
+    else:
+        linear += STRETCH * stretches.reshape(2, 2, count)
+    maps = np.concatenate([linear, shifts[:, None]], 1)
     if flip:
         maps[0] *= random.choice([-1, 1], count)
     return torch.from_numpy(maps.astype(np.float32)).permute(2, 0, 1).contiguous()
 
 
-def apply_jitter(pixels: Tensor, noise: np.ndarray) -> None:
-    """Relights a uint8 batch in place. Each image has 2 + channels numbers from −1 to 1."""
-    gains = (1 + LIGHT * noise[:, :1]) * (1 + TINT * noise[:, 2:])
-    shifts = 128 * LIGHT * (noise[:, 1:2] - noise[:, :1])
-    for image, gain, shift in zip(pixels.numpy(), gains, shifts, strict=True):
-        image[:] = (image * gain.astype("f4")[:, None, None] + float(shift[0] + 0.5)).clip(0, 255)
+def vary_exposure(pixels: Tensor, noise: np.ndarray) -> None:
+    """Relights a uint8 batch in place. Each image has 2 + channels numbers from −1 to 1.
+
+    Nothing is added or taken away, so what little a dark photo shows is kept.
+    """
+    for image, (exposure, gamma, *tints) in zip(pixels.numpy(), noise, strict=True):
+        curve = 255 * (LEVELS / 255) ** np.exp(GAMMA * gamma) * np.exp(EXPOSURE * exposure)
+        for channel, tint in zip(image, tints, strict=True):
+            table = (curve * (1 + TINT * tint)).round().clip(0, 255).astype(np.uint8)
+            channel[:] = table.take(channel)
+
+
+def vary_brightness(pixels: Tensor, noise: np.ndarray) -> None:
+    """The relighting of formats up to 3: contrast about mid-grey, and a shift of all levels."""
+    for image, (contrast, brightness, *tints) in zip(pixels.numpy(), noise, strict=True):
+        gains = (1 + BRIGHTNESS * contrast) * (1 + TINT * np.array(tints))
+        shift = float(128 * BRIGHTNESS * (brightness - contrast) + 0.5)
+        image[:] = (image * gains.astype(np.float32)[:, None, None] + shift).clip(0, 255)
+
+
+RELIGHT = {"exposure": vary_exposure, "brightness": vary_brightness}
 
 
 def apply_warps(pixels: Tensor, warps: Tensor) -> None:
@@ -41,7 +71,7 @@ def apply_warps(pixels: Tensor, warps: Tensor) -> None:
     warps = warps * torch.tensor([[1, height / width, 1], [width / height, 1, 1]])
     # Staying within the last centre repeats the border, which Apple's `grid_sample` may not do.
     last = points[:2, -1:]
-    count = max(PIXELS_AT_ONCE * (1 if pixels.is_cpu else 64) // (height * width), 1)
+    count = max((PIXELS_AT_ONCE if pixels.is_cpu else GPU_PIXELS_AT_ONCE) // (height * width), 1)
     for rows in (slice(start, start + count) for start in range(0, len(pixels), count)):
         # This is one matrix product, where `affine_grid` makes a slow one for each image.
         grid = (warps[rows].to(device) @ points).clamp(-last, last).view(-1, 2, height, width)

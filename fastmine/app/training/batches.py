@@ -1,5 +1,6 @@
 """What each step trains on. It depends on the seed and the step's number alone."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,16 @@ from torch.utils.data import Dataset
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.ranks import Ranks
 from fastmine.app.runs.recipe import Recipe
-from fastmine.app.training.augment import apply_jitter, draw_warps
+from fastmine.app.training.augment import RELIGHT, draw_warps
 from fastmine.sampler import IdentitySampler
+
+
+class Stream(IntEnum):
+    """With the seed and the step, this gives each use its own random numbers."""
+
+    BATCH = 1
+    OFFLINE = 2
+    KEEP = 3
 
 
 class Batch(NamedTuple):
@@ -34,25 +43,36 @@ class Batches(Dataset[Batch]):
         self.offline: np.ndarray | None = None  # (N, 3) rows, which the steps take in turn
 
     def __getitem__(self, step: int) -> Batch:
-        recipe, random = self.recipe, np.random.default_rng([self.recipe.seed, step, 1])
-        if self.offline is not None:
-            count = self.size // 3
-            first = step % recipe.offline_every * count
-            groups = self.offline[np.arange(first, first + count) % len(self.offline)]
-        else:
-            groups = self.sampler.batch(step)[:, None]
-            if recipe.loss == "info_nce":  # the pairs come first, and the rest have no key
-                found = self.data.labels[groups[: len(groups) // 2 * 2]].reshape(-1, 2)
-                groups = groups[: 2 * np.cumprod(found[:, 0] == found[:, 1]).sum()].reshape(-1, 2)
-            if recipe.batch_norm:
-                # Statistics are taken per chunk and per rank, which must not be one identity each.
-                groups = random.permutation(groups)
+        recipe = self.recipe
+        random = np.random.default_rng([recipe.seed, step, Stream.BATCH])
+        groups = self._groups(step, random)
+        # Each rank draws for the whole batch, so that the number of ranks changes nothing.
         places = self.ranks.share(np.arange(groups.size).reshape(groups.shape)).reshape(-1)
         rows = groups.reshape(-1)[places]
         warps = None
         if recipe.augment or recipe.flip:
-            warps = draw_warps(groups.size, random, warp=recipe.augment, flip=recipe.flip)[places]
+            warps = draw_warps(
+                groups.size, random, warp=recipe.augment, flip=recipe.flip, rigid=recipe.rigid
+            )[places]
         pixels = self.data.pixels(rows, recipe.preprocess)
         if recipe.jitter:
-            apply_jitter(pixels, random.uniform(-1, 1, (groups.size, 2 + recipe.channels))[places])
+            noise = random.uniform(-1, 1, (groups.size, 2 + recipe.channels))
+            RELIGHT[recipe.lighting](pixels, noise[places])
         return Batch(pixels, torch.from_numpy(self.data.labels[rows]), warps)
+
+    def _groups(self, step: int, random: np.random.Generator) -> np.ndarray:
+        """The whole batch's rows, in groups that stay on one rank: triplets, pairs or lone rows."""
+        if self.offline is not None:
+            count = self.size // 3
+            first = step % self.recipe.offline_every * count
+            return self.offline[np.arange(first, first + count) % len(self.offline)]
+        rows = self.sampler.batch(step)
+        groups = self._pairs(rows) if self.recipe.loss == "info_nce" else rows[:, None]
+        # Statistics are taken per chunk and per rank, which must not be one identity each.
+        return random.permutation(groups) if self.recipe.batch_norm else groups
+
+    def _pairs(self, rows: np.ndarray) -> np.ndarray:
+        """The sampler puts the pairs first. The rows after them have no key."""
+        pairs = rows[: len(rows) // 2 * 2].reshape(-1, 2)
+        queries, keys = self.data.labels[pairs].T
+        return pairs[np.logical_and.accumulate(queries == keys)]

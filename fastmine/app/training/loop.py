@@ -5,30 +5,34 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.runs import storage
 from fastmine.app.runs.embedder import DIVERGED
 from fastmine.app.runs.history import History, collapse
 from fastmine.app.training.scalar_log import scalar_log
 from fastmine.app.training.trainer import Trainer
+from fastmine.app.training.validation import Validation
 from fastmine.metrics import retrieval
 
 log = logging.getLogger(__name__)
 
 UNITS = {"days": 86400, "hours": 3600, "minutes": 60}
+VALIDATIONS, FEWEST_STEPS_BETWEEN = 10, 50
 
 
 @dataclass
 class Loop:
     trainer: Trainer
-    validation: LabelledImages
+    validation: Validation
     out: Path
     fingerprint: str
+    seen_before: dict[str, Tensor]  # the training set of the run that this one starts from
     history: History = field(default_factory=dict)
 
     @property
@@ -40,9 +44,23 @@ class Loop:
         if not all(weights.isfinite().all() for weights in self.trainer.weights):
             raise ValueError(f"Weights are not finite at step {self.done}. {DIVERGED}")
         series = {name: torch.tensor(x, dtype=torch.float64) for name, x in self.history.items()}
-        groups = {"history": series, "training_set": self.trainer.data.row_hashes()}
+        groups = self.trainer.state() | {
+            "history": series,
+            "training_set": self._training_set,
+            "seen_before": self.seen_before,
+        }
         about = {"recipe": asdict(self.trainer.recipe), "data": self.fingerprint, "step": self.done}
-        storage.save_checkpoint(self.out, about, self.trainer.state() | groups)
+        storage.save_checkpoint(self.out, about, groups)
+
+    @cached_property
+    def _training_set(self) -> dict[str, Tensor]:
+        """Hashes of all that the weights have seen, here or in the runs before."""
+        hashes = self.trainer.data.row_hashes()
+        if not self.trainer.recipe.steps:
+            hashes = {kind: rows[:0] for kind, rows in hashes.items()}
+        for kind, earlier in self.seen_before.items():
+            hashes[kind] = torch.cat([earlier, hashes[kind]])
+        return hashes
 
     def restore(self) -> None:
         groups, last = [*self.trainer.state(), "history"], self.trainer.recipe.steps
@@ -65,15 +83,17 @@ class Loop:
             return
         if self.done < last:
             seconds = self.trainer.seconds_per_step() * (last - self.done)
-            unit, length = next((x for x in UNITS.items() if seconds >= 2 * x[1]), ("seconds", 1))
-            log.info(f"Expected time: about {max(seconds / length, 2):,.0f} {unit}.")
+            log.info(f"Expected time: about {_duration(seconds)}.")
         self.save()
+        if self.done == last:
+            return
+        validate_every = max(last // VALIDATIONS, FEWEST_STEPS_BETWEEN)
         pace = 0.1 if sys.stderr.isatty() else 10  # a log file needs few redrawings
         bar = tqdm(desc="Training", initial=self.done, total=last, mininterval=pace)
         saved_at, warning = time.monotonic(), None
         with bar, scalar_log(self.out / "tensorboard", self.done + 1) as record:
             for step, values in enumerate(steps, self.done + 1):
-                if step % max(last // 10, 50) == 0 or step == last:
+                if step % validate_every == 0 or step == last:
                     values |= self._validate() | {"validation/step": step}
                 for name, value in values.items():
                     self.history.setdefault(name, []).append(value)
@@ -109,6 +129,14 @@ class Loop:
             }
 
     def _validate(self) -> dict[str, float]:
-        embeddings = self.trainer.model.embed(self.validation)
-        found = retrieval(embeddings, self.validation.labels, with_map=False)
+        images = self.validation.images
+        found = retrieval(self.trainer.model.embed(images), images.labels, with_map=False)
         return {f"validation/{name}": found[name] for name in ("recall_at_1", "map_at_r")}
+
+
+def _duration(seconds: float) -> str:
+    """In the largest unit of which there are two."""
+    for unit, length in UNITS.items():
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{max(seconds, 2):.0f} seconds"

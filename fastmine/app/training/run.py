@@ -5,26 +5,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fastmine.app.data import sources
-from fastmine.app.data.holdout import hold_out
+from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.ranks import pick_device, process_group
 from fastmine.app.runs import migration, storage
-from fastmine.app.runs import recipe as recipes
+from fastmine.app.runs.recipe import Recipe, resumed_recipe, stored_recipe
 from fastmine.app.training import defaults
+from fastmine.app.training.announcement import announce
+from fastmine.app.training.base_run import open_base_run
 from fastmine.app.training.loop import Loop
 from fastmine.app.training.results import write_results
 from fastmine.app.training.trainer import Trainer
+from fastmine.app.training.validation import split
 
 log = logging.getLogger(__name__)
-
-VALIDATION_IMAGES = 5000
-VALIDATED_ON = {
-    "identities": "{:,} images of {:,} identities that training never sees",
-    "images": "{:,} held-out images of the training identities; strangers may fare worse",
-    "nothing": "{:,} training images, since nothing is held out",
-}
 
 
 def train(
@@ -48,30 +42,28 @@ def train(
         saved = ranks.from_main(lambda: storage.run_to_continue(out, resume))
         if resume and not saved:
             log.info(f"{out} has no checkpoint yet, so the run starts from the beginning.")
+        base = None if saved else ranks.from_main(lambda: open_base_run(given.get("model")))
+
         # A resumed run must keep the labels that it has learnt, however they look.
         source = sources.read_data(data, check_labels=not saved) if data else sources.read_digits()
         if saved:
-            recipe = recipes.resumed_recipe(recipes.stored_recipe(out, saved), given)
+            recipe = resumed_recipe(stored_recipe(out, saved), given)
+            seen_before = ranks.from_main(lambda: storage.load_tensors(out, "seen_before"))
         else:
-            recipe = defaults.make_recipe(given if data else defaults.demo_options(given), source)
-        images = source.checked(recipe.preprocess, skip_broken)
-        if saved:
-            images = migration.without_newly_read(saved, source, images)
-        images.check_pairs()
-        if len(set(ranks.gather(fingerprint := images.fingerprint()))) > 1:
-            raise ValueError("The ranks see different data; every machine needs the same copy")
-        changed = saved and saved["data"] != fingerprint
-        if changed and not migration.same_data(saved, source, images, recipe.preprocess):
-            raise ValueError(
-                "DATA is not what this run was trained on. To resume it, give the same DATA again, "
-                "with no image added, removed, renamed or changed"
-            )
-
-        held, kind = hold_out(images.labels, recipe.holdout, recipe.seed)
-        trainer = Trainer(recipe, images[~held], ranks, new=not saved)
-        validation = (images[held] if held.any() else images).at_most(VALIDATION_IMAGES)
-        about = VALIDATED_ON[kind].format(len(validation), validation.labels.max() + 1)
+            options = given if data else defaults.demo_options(given)
+            recipe = defaults.make_recipe(options, source, base.recipe if base else None)
+            seen_before = base.training_set if base else {}
+        images = _checked_images(source, recipe, saved, skip_broken)
         del source  # `images` may be a copy
+        fingerprint = images.fingerprint()
+        if len(set(ranks.gather(fingerprint))) > 1:
+            raise ValueError("The ranks see different data; every machine needs the same copy")
+
+        training, validation = split(images, recipe, seen_before)
+        trainer = Trainer(recipe, training, ranks, new=not saved and not base)
+        if base:
+            trainer.model.load_state_dict(base.weights)
+        del base
 
         def lock() -> None:
             stack.enter_context(storage.locked(out))
@@ -79,38 +71,27 @@ def train(
             storage.run_to_continue(out, bool(saved))
 
         ranks.from_main(lock)
-        loop = Loop(trainer, validation, out, fingerprint)
+        loop = Loop(trainer, validation, out, fingerprint, seen_before)
         if saved:
             loop.restore()
-        _describe(trainer, about)
+        announce(trainer, validation)
         loop.run(workers, checkpoint_seconds)
-        return (out, write_results(loop, images, kind, about)) if ranks.is_main else None
+        return (out, write_results(loop, images)) if ranks.is_main else None
 
 
-def _describe(trainer: Trainer, validated_on: str) -> None:
-    recipe, data, size = trainer.recipe, trainer.data, trainer.batches.size
-    counts = np.bincount(data.labels)
-    depth = f" Wide integers are read as using {recipe.bit_depth} bits." * bool(recipe.bit_depth)
-    mean, deviation = (
-        "/".join(f"{level:.1f}" for level in levels.flatten())
-        for levels in (trainer.model.mean, trainer.model.deviation)
-    )
-    valued = ["loss", *["mining"] * (recipe.loss == "triplet"), "margin", "optimizer"]
-    valued += ["learning_rate", "batch_size", "per_identity", "seed"]
-    chosen = [f"{recipes.flag(x)} {v}" for x in valued if (v := getattr(recipe, x)) is not None]
-    chosen += [recipes.flag(name) for name, value in vars(recipe).items() if value is True]
-    log.info(
-        f"Training {recipe.model} on {len(data):,} images of {len(counts):,} identities, for "
-        f"{recipe.steps:,} steps on {trainer.ranks.device}.\nThe input is "
-        f"{'x'.join(map(str, recipe.image_size))} in {'grey' if recipe.channels == 1 else 'colour'}"
-        f", by --fit {recipe.fit}, with mean {mean} and deviation {deviation}.{depth}\n"
-        f"The recipe is {' '.join(chosen)}.\nValidating on {validated_on}."
-    )
-    each = min(recipe.per_identity, counts.max())
-    if size < recipe.batch_size or each < recipe.per_identity:
-        log.info(
-            f"Batches are scaled down to fit the data: about {size:,} images, up to {each} an "
-            f"identity, in place of {recipe.batch_size:,} and {recipe.per_identity}."
+def _checked_images(
+    source: LabelledImages, recipe: Recipe, saved: dict[str, Any], skip_broken: bool
+) -> LabelledImages:
+    """The readable images. Those of a resumed run must be the ones that it began with."""
+    images = source.checked(recipe.preprocess, skip_broken)
+    if saved:
+        images = migration.without_newly_read(saved, source, images)
+    images.check_pairs()
+    changed = saved and saved["data"] != images.fingerprint()
+    if changed and not migration.same_data(saved, source, images, recipe.preprocess):
+        raise ValueError(
+            "DATA is not what this run was trained on. To resume it, give the same DATA again, "
+            "with no image added, removed, renamed or changed. To train on from it with other "
+            "data, pass it as --model, with a new --out"
         )
-    if recipe.model != "small-cnn":
-        log.info("Faces must already be cropped: fastmine does not detect or align them.")
+    return images

@@ -19,17 +19,27 @@ from fastmine.app.runs.embedder import DIVERGED, Embedder
 from fastmine.app.runs.recipe import Recipe
 from fastmine.app.runs.storage import restore_optimizer
 from fastmine.app.training.augment import apply_warps
-from fastmine.app.training.batches import Batch, Batches
+from fastmine.app.training.batches import Batch, Batches, Stream
 from fastmine.distributed import GlobalBatchLoss
 from fastmine.metrics.pairs import paired_distances
 from fastmine.sampler import IdentitySampler
+
+# The classes' rows start at random, even under a pretrained network that needs only small steps.
+CLASS_RATE_FACTOR = 500
+GPU_WORKERS = 4
+TIMED_PIXELS = 2**18
 
 
 def even_chunk_size(count: int, limit: int, batch_norm: bool) -> int:
     """The size of chunks that are about equal. For batch norm, the last is at least half full."""
     even = math.ceil(count / math.ceil(count / limit))
-    sizes = [*range(even, 1, -1), *range(even + 1, count + 1)] if batch_norm else []
-    return next((size for size in sizes if (count % size or size) >= max(size / 2, 2)), even)
+    if not batch_norm:
+        return even
+    for size in (*range(even, 1, -1), *range(even + 1, count + 1)):
+        last = count % size or size
+        if last >= max(size / 2, 2):
+            return size
+    return even
 
 
 class Trainer:
@@ -40,27 +50,36 @@ class Trainer:
             raise ValueError(f"A batch of {self.batches.size} is too small for {ranks.size} ranks")
         torch.manual_seed(recipe.seed)
         self.model = Embedder(recipe).to(ranks.device)
-        if new and recipe.backbone:  # a resumed run has all this in its checkpoint
-            self.model.network.load_backbone(recipe.model)
-            for name in ("mean", "deviation"):
-                self.model.get_buffer(name).view(-1).copy_(torch.tensor(recipe.backbone[name]))
-        elif new:
-            mean, deviation = mean_and_deviation(data, recipe.preprocess)
-            self.model.mean.fill_(mean)
-            self.model.deviation.fill_(max(deviation, 1.0))
-        loss = recipe.criterion(classes=int(data.labels.max()) + 1)
+        if new:  # otherwise the weights come from a checkpoint
+            self._initialise_model()
+        loss = recipe.criterion(classes=int(data.labels.max()) + 1, width=self.model.width)
         self.criterion = GlobalBatchLoss(loss).to(ranks.device)
         self.weights = [*self.model.parameters(), *loss.parameters()]
-        adagrad = partial(torch.optim.Adagrad, initial_accumulator_value=recipe.accumulator)
-        optimizer = torch.optim.Adam if recipe.optimizer == "adam" else adagrad
-        self.optimizer = optimizer([{"params": part.parameters()} for part in (self.model, loss)])
+        groups = [{"params": self.model.parameters()}, {"params": loss.parameters()}]
+        self.optimizer: torch.optim.Optimizer
+        if recipe.optimizer == "adam":
+            self.optimizer = torch.optim.Adam(groups)
+        else:
+            start = recipe.accumulator
+            self.optimizer = torch.optim.Adagrad(groups, initial_accumulator_value=start)
+
+    def _initialise_model(self) -> None:
+        model, recipe = self.model, self.recipe
+        if recipe.backbone:
+            model.network.load_backbone(recipe.model)
+            model.mean.view(-1).copy_(torch.tensor(recipe.backbone["mean"]))
+            model.deviation.view(-1).copy_(torch.tensor(recipe.backbone["deviation"]))
+        else:
+            mean, deviation = mean_and_deviation(self.data, recipe.preprocess)
+            model.mean.fill_(mean)
+            model.deviation.fill_(max(deviation, 1.0))
 
     def load(self, steps: range, workers: int | None = None) -> Iterator[Batch]:
         """The batches, augmented on the device. Offline mining uses the model when each is due."""
         every, start, device = self.recipe.offline_every, steps.start, self.ranks.device
         if workers is None:  # on a CPU, workers would only take cores from the network
             idle = device.type == "cpu" or self.data.is_preprocessed(self.recipe.preprocess)
-            workers = 0 if idle else 4
+            workers = 0 if idle else GPU_WORKERS
         while start < steps.stop:
             stop = min(steps.stop, start - start % every + every) if every else steps.stop
             if every and start % every == 0:
@@ -85,15 +104,14 @@ class Trainer:
             self.ranks.average(b for b in self.model.network.buffers() if b.is_floating_point())
         network, classes = self.optimizer.param_groups
         network["lr"] = recipe.rate_at(progress)
-        # The classes' rows start at random, even under a network that needs only small steps.
-        classes["lr"] = network["lr"] * (500 if recipe.backbone else 1)
+        classes["lr"] = network["lr"] * (CLASS_RATE_FACTOR if recipe.backbone else 1)
         self.optimizer.step()
         return loss
 
     def seconds_per_step(self) -> float:
         """Timed on a few blank images, since a whole step can take minutes. It changes nothing."""
         recipe, device, rows = self.recipe, self.ranks.device, self.batches.size // self.ranks.size
-        few = 2**18 // math.prod(recipe.image_size) if device.type == "cpu" else rows
+        few = TIMED_PIXELS // math.prod(recipe.image_size) if device.type == "cpu" else rows
         count = max(min(few, rows, recipe.chunk_size), 2)
         pixels = torch.zeros(count, *recipe.preprocess.shape, device=device).permute(0, 3, 1, 2)
         before = [buffer.clone() for buffer in self.model.buffers()]
@@ -101,7 +119,8 @@ class Trainer:
             started = time.perf_counter()
             with self._precision():
                 total = self.model(pixels).sum()
-            torch.autograd.grad(total, [*self.model.parameters()], allow_unused=True)[-1].cpu()
+            gradients = torch.autograd.grad(total, [*self.model.parameters()], allow_unused=True)
+            next(x for x in gradients if x is not None).cpu()  # waits for the device
             seconds = time.perf_counter() - started
         for buffer, saved in zip(self.model.buffers(), before, strict=True):
             buffer.copy_(saved)
@@ -126,7 +145,7 @@ class Trainer:
 
         with self._precision():
             if count > recipe.chunk_size or recipe.keep < 1:
-                seed = np.random.default_rng([recipe.seed, number, 3, self.ranks.rank])
+                seed = np.random.default_rng([recipe.seed, number, Stream.KEEP, self.ranks.rank])
                 return fastmine.cached_backward(
                     self.model,
                     batch.pixels,
@@ -148,11 +167,15 @@ class Trainer:
         ).batch(step)
         shares = self.ranks.gather(self.model.embed(self.data[self.ranks.share(rows)]))
         embeddings, labels = torch.cat(shares), torch.from_numpy(self.data.labels[rows])
-        a, p, n = fastmine.mine_triplets(embeddings, labels, mining=recipe.mining)
-        gaps = paired_distances(embeddings, a, n) - paired_distances(embeddings, a, p)
-        triplets, active = torch.stack([a, p, n], 1), gaps < (recipe.margin or 0)
+        anchors, positives, negatives = fastmine.mine_triplets(
+            embeddings, labels, mining=recipe.mining
+        )
+        near = paired_distances(embeddings, anchors, positives)
+        far = paired_distances(embeddings, anchors, negatives)
+        triplets = torch.stack([anchors, positives, negatives], 1)
+        active = far - near < (recipe.margin or 0)
         pool = (triplets[active] if active.any() else triplets).numpy()
-        random = np.random.default_rng([recipe.seed, step, 2])
+        random = np.random.default_rng([recipe.seed, step, Stream.OFFLINE])
         needed = min(recipe.offline_every * (self.batches.size // 3), len(pool))
         return rows[pool[random.permutation(len(pool))[:needed]]]
 
