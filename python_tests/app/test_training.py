@@ -129,6 +129,7 @@ def test_a_collapse_is_put_into_words(cli, tmp_path):
         {"model": "small-resnet"},
         {"local_contrast": True, "mirror": True, "flip": True, "keep": 0.5, "dim": 16},
         {"loss": "info_nce", "per_identity": 2},
+        {"loss": "sigmoid", "per_identity": 2},
         *({"loss": name} for name in sorted(LOSSES.keys() - {"triplet", "info_nce", "sigmoid"})),
     ],
     ids=str,

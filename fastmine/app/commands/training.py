@@ -29,7 +29,10 @@ MODEL_HELP = (
     "nn1 to nn4 bring FaceNet's recipe in place of the defaults below, and need a GPU's speed."
 )
 FOR_PHOTOS = "on above 32 pixels, unless pretrained"
-LOSSES = "triplet, contrastive, info_nce, ntxent, supcon, multi_similarity, circle, arcface"
+LOSS_HELP = (
+    "triplet, contrastive, info_nce, sigmoid, ntxent, supcon, multi_similarity, circle, arcface, "
+    "cosface or proxy_anchor."
+)
 
 
 def _recipe(help: str, default: str | bool = False, *names: str) -> Any:
@@ -63,7 +66,7 @@ def train(
     chunk_size: int | None = _recipe("Images in the network at once.", "32 at 224 pixels"),
     optimizer: str | None = _recipe("adam or adagrad.", "adam"),
     learning_rate: float | None = _recipe("At its peak.", "0.003, less if pretrained"),
-    loss: str | None = _recipe(f"{LOSSES} or cosface.", "supcon; triplet with its options"),
+    loss: str | None = _recipe(LOSS_HELP, "supcon; triplet with its options"),
     mining: str | None = _recipe("Of triplets: semihard, hard, window or all.", "semihard"),
     margin: float | None = _recipe("Of a loss that has one.", "the loss's; 0.2 for triplet"),
     soft: bool | None = _recipe("Softplus in place of the triplets' hinge.", False, "--soft"),

@@ -11,7 +11,7 @@ from fastmine import models
 from fastmine.app.data.preprocessing import FITS, Preprocessing
 from fastmine.app.runs import migration, storage
 from fastmine.arguments.values import check_choice, check_count
-from fastmine.modules import LOSSES, ClassifierLoss, FusedLossModule
+from fastmine.modules import LOSSES, ClassifierLoss, FusedLossModule, KeyedLoss
 
 PAPER_SIZES = {"nn1": 220, "nn2": 224, "nn3": 160, "nn4": 96}
 MODELS: dict[str, Any] = {name: getattr(models, name.upper()) for name in PAPER_SIZES}
@@ -82,8 +82,8 @@ class Recipe:
             if getattr(self, name) != getattr(Recipe, name):
                 raise ValueError(f"{flag(name)} does not apply to --loss {self.loss}")
         self.criterion(classes=1, width=1)  # the loss checks its own options
-        if self.loss == "info_nce" and self.per_identity != 2:
-            raise ValueError("--loss info_nce takes pairs, so --per-identity must be 2")
+        if takes_pairs(self.loss) and self.per_identity != 2:
+            raise ValueError(f"--loss {self.loss} takes pairs, so --per-identity must be 2")
         if self.offline_every and self.mining not in ("hard", "semihard"):
             raise ValueError("--offline-every lists its triplets; use --mining semihard or hard")
 
@@ -149,6 +149,11 @@ class Recipe:
         rising = (progress + 1 / self.steps) / self.warmup if self.warmup else 1.0
         falling = max((1 - progress) / self.decay, LOWEST_RATE)
         return self.learning_rate * min(1.0, rising, falling)
+
+
+def takes_pairs(loss: str) -> bool:
+    """Whether the loss is of queries and keys, in place of labelled rows."""
+    return loss in LOSSES and issubclass(LOSSES[loss], KeyedLoss)
 
 
 def flag(field: str) -> str:

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.ranks import Ranks
-from fastmine.app.runs.recipe import Recipe
+from fastmine.app.runs.recipe import Recipe, takes_pairs
 from fastmine.app.training.augment import RELIGHT, draw_warps
 from fastmine.sampler import IdentitySampler
 
@@ -37,7 +37,7 @@ class Batches(Dataset[Batch]):
         self.sampler = IdentitySampler(
             data.labels, recipe.batch_size, recipe.per_identity, seed=recipe.seed
         )
-        if recipe.loss == "info_nce":
+        if takes_pairs(recipe.loss):
             self.sampler.random_negatives = 0
         self.size = len(self.sampler.batch(0))
         self.offline: np.ndarray | None = None  # (N, 3) rows, which the steps take in turn
@@ -67,7 +67,7 @@ class Batches(Dataset[Batch]):
             first = step % self.recipe.offline_every * count
             return self.offline[np.arange(first, first + count) % len(self.offline)]
         rows = self.sampler.batch(step)
-        groups = self._pairs(rows) if self.recipe.loss == "info_nce" else rows[:, None]
+        groups = self._pairs(rows) if takes_pairs(self.recipe.loss) else rows[:, None]
         # Statistics are taken per chunk and per rank, which must not be one identity each.
         return random.permutation(groups) if self.recipe.batch_norm else groups
 

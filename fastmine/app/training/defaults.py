@@ -17,6 +17,7 @@ from fastmine.app.runs.recipe import (
     Recipe,
     changed_options,
     parse_size,
+    takes_pairs,
 )
 from fastmine.arguments.values import check_choice, check_count
 from fastmine.models import pretrained
@@ -173,7 +174,7 @@ def _learning_rate(options: Options) -> float:
 
 def _per_identity(options: Options, is_paper: bool) -> int:
     """As many as leave room for eight identities."""
-    if options.get("loss") == "info_nce":
+    if takes_pairs(options.get("loss", Recipe.loss)):
         return 2
     most = Recipe.per_identity if is_paper else 4
     return min(max(check_count("--batch-size", options["batch_size"], 4) // 8, 2), most)

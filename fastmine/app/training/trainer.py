@@ -16,7 +16,7 @@ from fastmine.app.data.dataset import LabelledImages
 from fastmine.app.data.statistics import mean_and_deviation
 from fastmine.app.ranks import Ranks
 from fastmine.app.runs.embedder import DIVERGED, Embedder
-from fastmine.app.runs.recipe import Recipe
+from fastmine.app.runs.recipe import Recipe, takes_pairs
 from fastmine.app.runs.storage import restore_optimizer
 from fastmine.app.training.augment import apply_warps
 from fastmine.app.training.batches import Batch, Batches, Stream
@@ -139,7 +139,7 @@ class Trainer:
         triplets = rows.view(-1, 3).unbind(1) if recipe.offline_every else None
 
         def loss_of(embeddings: Tensor) -> Tensor:
-            if recipe.loss == "info_nce":
+            if takes_pairs(recipe.loss):
                 return self.criterion(embeddings[::2], embeddings[1::2])
             return self.criterion(embeddings, labels=batch.labels, triplets=triplets)
 
