@@ -21,7 +21,7 @@ from .stripes import Columns, Pairs, Stripe, Stripes, Weights
 
 # Logits are cut off this far below the largest. That changes no sum, and keeps the slow subnormal
 # numbers out of a CPU's products.
-_LOWEST = {torch.float32: -70.0, torch.float64: -600.0}
+LOWEST = {torch.float32: -70.0, torch.float64: -600.0}
 
 
 class Targets(NamedTuple):
@@ -103,7 +103,7 @@ def _measure(targets: Targets, stripe: Stripe, frames: Frames) -> _Target:
     )
 
 
-def _to_nearest_centres(weights: Tensor, centres: Tensor, nearest: Tensor, width: int) -> Tensor:
+def to_nearest_centres(weights: Tensor, centres: Tensor, nearest: Tensor, width: int) -> Tensor:
     """Gives each class's weight to the first of its nearest sub-centres."""
     shares = []
     for centre in centres.unbind(1):
@@ -149,7 +149,7 @@ def _row_pass(
     hits = rounded > largest
     largest = largest.where(count > 0, 0)
 
-    zeros, lowest = torch.zeros_like(total), _LOWEST[s.dtype]
+    zeros, lowest = torch.zeros_like(total), LOWEST[s.dtype]
     change, by_s, by_angle = (
         angular_margin(target.distance, rule.angle) if rule.angular else (zeros, zeros, zeros)
     )
@@ -214,7 +214,7 @@ def _row_pass(
         pair = pair + scale * turned_pull
         weights, factors = down.addcmul_(weights, (factors / scale)[:, None]), zeros + scale
     if centres is not s:
-        weights = _to_nearest_centres(weights, centres, s, product.shape[1])
+        weights = to_nearest_centres(weights, centres, s, product.shape[1])
     rounding = Weights.of_shares if is_exponential else Weights.of
     pairs = Pairs(target.columns, target.centred, pair)
     return Found(sums, rounding(weights, factors, totals, precision), pairs, direction)
