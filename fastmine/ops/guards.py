@@ -47,7 +47,7 @@ def guard_indices(batch: Batch, rule: Rule | None = None) -> tuple[Batch, Tensor
                 )
                 raise IndexError(f"{shown} holds {culprit}, outside {lowest} to {limit - 1}")
         return batch, None
-    safe = torch.stack([row.clamp(lowest, n - 1) for row, n in zip(indices, limits, strict=True)])
+    safe = torch.stack([indices[i].clamp(lowest, n - 1) for i, n in enumerate(limits)])
     clamped = (safe != indices).any()
     if batch.listed is not None:
         return batch._replace(listed=safe), clamped

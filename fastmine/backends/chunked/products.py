@@ -21,6 +21,7 @@ from .bits import DIGITS, leading_bits, power_of_two
 Precision = Literal["plain", "half", "split"]
 
 ALIGNMENT = 8  # tensor cores need each row of float16s to start at a multiple of 16 bytes
+PARTS = {"plain": 1, "half": 1, "split": 3}
 LONGEST_SUM = {"plain": 2**30, "half": 8192, "split": 2048}
 TOP = 2.0**13  # what stands for 1 in a float16, which then holds 4 and still 2⁻²⁷ in full
 

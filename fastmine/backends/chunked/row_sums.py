@@ -34,3 +34,8 @@ class Found(NamedTuple):
     weights: Weights | None = None
     pairs: Pairs | None = None
     direction: Tensor | None = None  # `targets.Direction`, stacked
+
+
+def unstacked(x: Tensor) -> list[Tensor]:
+    """Like `unbind`, whose results lazy devices put on the CPU."""
+    return [x[i] for i in range(len(x))]

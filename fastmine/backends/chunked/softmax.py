@@ -19,7 +19,7 @@ from ..protocol import (
 from .labelled import LabelsPass
 from .points import Frames, frames_of, lengths
 from .products import precision_for, without_autocast
-from .row_sums import RowSums
+from .row_sums import RowSums, unstacked
 from .stripes import Stripes
 from .targets import Direction, TargetsPass
 
@@ -100,7 +100,14 @@ def _walk(
     for_refs = stripes.ref_gradient() if ref_grad else None
     if grad is not None and for_refs is not None and is_alone:
         grad, for_refs = grad.add_(for_refs), None
-    return _Walk(RowSums(*table), Direction(*directions), grad, for_refs, spread, stripes.is_finite)
+    return _Walk(
+        RowSums(*unstacked(table)),
+        Direction(*unstacked(directions)),
+        grad,
+        for_refs,
+        spread,
+        stripes.is_finite,
+    )
 
 
 def _result(
@@ -115,7 +122,7 @@ def _result(
     has_targets = batch.refs is not None and batch.ref_labels is None
     is_lone = len(batch.references) == rule.sub_centers and rule.form == "pairs"
     if has_targets and is_lone and not rule.both_ways:  # no anchor has a negative
-        rows = RowSums(*torch.zeros_like(torch.stack(rows)))
+        rows = RowSums(*map(torch.zeros_like, rows))
     costs, terms = rows.costs, rows.terms
     slopes = torch.stack([getattr(rows, name) for name in SLOPES])
     if down is not None:
@@ -128,7 +135,7 @@ def _result(
     counted = terms, terms, ~kept, rows.positives, rows.negatives, rows.positives == 1, rows.hits
     counts = torch.stack([part.long() for part in counted]).sum(1) * walk.is_finite
     totals = torch.stack([costs, rows.to_positives, rows.to_negatives]).sum(1, dtype=wide)
-    (cost, *distances), spoilt = totals, ~walk.is_finite
+    (cost, *distances), spoilt = unstacked(totals), ~walk.is_finite
     sums = torch.stack([cost, torch.zeros_like(cost), *distances, walk.spread.to(wide)])
     grad = None if walk.grad is None else walk.grad.masked_fill_(spoilt, math.nan)
     slopes = slopes.to(wide) if per_row else slopes.sum(1, dtype=wide)

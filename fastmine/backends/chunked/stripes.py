@@ -102,7 +102,7 @@ class Stripes:
 
         blocks = products.blocks(len(refs), precision)
         self.width = blocks * aligned(-(-len(refs) // blocks), precision)
-        depth = aligned(refs.shape[1], precision) * (3 if precision == "split" else 1)
+        depth = aligned(refs.shape[1], precision) * products.PARTS[precision]
         new, is_plain = centre.new_empty, precision == "plain"
         self._keys = new(self.width, depth, dtype=centre.dtype if is_plain else torch.float16)
         self._keys[len(refs) :].zero_()
@@ -138,10 +138,13 @@ class Stripes:
         """The gradient of the stripe's rows. That of the references is added up."""
         if self._has_ref_grad:
             self._add_to_refs(stripe, weights, pairs)
-        split = weights.values.split(len(weights.factors))
+        count = products.PARTS[self.precision]
+        values, keys = (
+            weights.values.unflatten(0, (count, -1)),
+            self._keys.unflatten(1, (count, -1)),
+        )
         first, *others = (
-            products.long_product(part, keys, self.precision)
-            for part, keys in zip(split, self._keys.chunk(len(split), 1), strict=True)
+            products.long_product(values[i], keys[:, i], self.precision) for i in range(count)
         )
         is_plain = self.precision == "plain"
         weights = weights._replace(values=weights.factors)  # a compiled pass need not see them

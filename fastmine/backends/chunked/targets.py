@@ -16,7 +16,7 @@ from ..softmax_formulas import angular_margin, cross_entropy, softplus
 from .fusion import fused
 from .points import Frames, points_of
 from .products import Precision, padded
-from .row_sums import Found, RowSums
+from .row_sums import Found, RowSums, unstacked
 from .stripes import Columns, Pairs, Stripe, Stripes, Weights
 
 # Logits are cut off this far below the largest. That changes no sum, and keeps the slow subnormal
@@ -52,7 +52,7 @@ class TargetsPass:
         if down is not None and request.grad:
             weights = 1 if request.anchor_weights is None else request.anchor_weights
             parts = down.largest, down.rate * weights, down.even * weights, down.pull * weights
-            self.down = Direction(*padded(torch.stack(parts), stripes.width))
+            self.down = Direction(*(padded(part, stripes.width) for part in parts))
 
     def __call__(self, part: slice, stripe: Stripe, rule: SoftmaxRule, request: Request) -> Found:
         stripes, refs = self.stripes, self.stripes.refs
@@ -106,7 +106,7 @@ def _measure(targets: Targets, stripe: Stripe, frames: Frames) -> _Target:
 def to_nearest_centres(weights: Tensor, centres: Tensor, nearest: Tensor, width: int) -> Tensor:
     """Gives each class's weight to the first of its nearest sub-centres."""
     shares = []
-    for centre in centres.unbind(1):
+    for centre in unstacked(centres.transpose(0, 1)):
         shares.append(centre.clone().eq_(nearest).mul_(weights))
         weights = weights - shares[-1]
     return padded(torch.cat(shares, 1), width)
