@@ -13,6 +13,10 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 # A pass has a graph for each rule, type and request. Torch's own limit of 8 is for one model.
 _MOST_GRAPHS = 256
+# Memory is the limit, so a value that is needed twice is computed twice instead of stored.
+_RECOMPUTE: dict[str, Any] = dict.fromkeys(
+    ("realize_opcount_threshold", "realize_reads_threshold", "realize_acc_reads_threshold"), 1000
+)
 _failed: set[torch.device] = set()
 
 
@@ -25,7 +29,9 @@ def fused(
     function: Callable[Concatenate[Tensor, P], Result],
 ) -> Callable[Concatenate[Tensor, P], Result]:
     """For a function with no gradient, whose first argument shows the device."""
-    compiled = functools.cache(lambda: torch.compile(function, dynamic=True, fullgraph=True))
+    compiled = functools.cache(
+        lambda: torch.compile(function, dynamic=True, fullgraph=True, options=_RECOMPUTE)
+    )
 
     @functools.wraps(function)
     def run(first: Tensor, /, *arguments: Any, **named: Any) -> Result:
