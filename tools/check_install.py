@@ -1,16 +1,20 @@
 """Installs the committed source as users would, and runs it outside the checkout.
 
-    python tools/check_install.py                    # every case: six builds
+    python tools/check_install.py                    # every case
     python tools/check_install.py wheel+nvcc git     # some of them
 
-A case is "wheel", "sdist" or "git", with "+nvcc" to leave the CUDA compiler on the PATH. Each gets
-a new virtual environment, and a wheel gets one for every --torch. Torch is installed once per
-release and shared between environments, since it is gigabytes. With --keep, a later run reuses
-those installs, and the archives that were built from the same commit.
+A case is "wheel", "sdist", "git" or "checkout". With "+nvcc" the CUDA compiler stays on the PATH,
+and with "+zig" no compiler does. "make+zig" runs the README's make commands with no compiler.
+
+Each case gets a new virtual environment, and a wheel gets one for every --torch. Torch is installed
+once per release and shared between environments, since it is gigabytes. With --keep, a later run
+reuses those installs, and the archives that were built from the same commit.
 """
 
 import argparse
+import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +25,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CASES = [source + nvcc for source in ("wheel", "sdist", "git") for nvcc in ("+nvcc", "")]
+CASES += [f"{source}+zig" for source in ("checkout", "sdist", "git", "make")]
+COMPILERS = re.compile(r"(.*-)?(nvcc|cc|gcc|c[89]9|cpp|as|ld(\..*)?|clang|(c|g|clang)\+\+)(-\d+)?")
 
 # Run by the new environment, with the torch release and the case as its arguments.
 PROBE = """
@@ -52,12 +58,27 @@ MISSING_EXTRAS = {
 }
 
 
-def run(*command: str | Path, cwd: Path, nvcc: bool = True, succeeds: bool = True) -> str:
-    hidden = {"PYTHONPATH", "FASTMINE_CUDA"} | (set() if nvcc else {"CUDACXX", "CUDA_PATH"})
-    environment = {name: value for name, value in os.environ.items() if name not in hidden}
-    if not nvcc:
-        folders = [path for path in os.get_exec_path() if not shutil.which("nvcc", path=path)]
-        environment["PATH"] = os.pathsep.join(folders)
+def environment_of(work: Path, case: str) -> dict[str, str]:
+    """Its PATH is a folder of links to every program but the compilers that the case lacks."""
+    hidden = {"PYTHONPATH", "FASTMINE_CUDA"}
+    if case.endswith("+nvcc"):
+        return {name: value for name, value in os.environ.items() if name not in hidden}
+    hidden |= {"CUDACXX", "CUDA_PATH"} | ({"CC", "CXX"} if case.endswith("+zig") else set())
+    lacks = COMPILERS.fullmatch if case.endswith("+zig") else "nvcc".__eq__
+    programs = Path(tempfile.mkdtemp(dir=work))
+    found = (path for folder in reversed(os.get_exec_path()) for path in Path(folder).glob("*"))
+    for name, path in {path.name: path for path in found if not lacks(path.name)}.items():
+        (programs / name).symlink_to(path)
+    kept = {name: value for name, value in os.environ.items() if name not in hidden}
+    return kept | {"PATH": str(programs)}
+
+
+def run(
+    *command: str | Path,
+    cwd: Path,
+    environment: dict[str, str] | None = None,
+    succeeds: bool = True,
+) -> str:
     done = subprocess.run(
         command,
         cwd=cwd,
@@ -82,39 +103,55 @@ def torch_folder(work: Path, release: str) -> Path:
     return folder
 
 
-def requirement(work: Path, case: str, commit: str) -> str:
+def clone(commit: str, folder: Path) -> Path:
+    run("git", "clone", ROOT, folder, cwd=ROOT)
+    run("git", "checkout", commit, cwd=folder)
+    return folder
+
+
+def requirement(work: Path, case: str, commit: str, home: Path, environment: dict[str, str]) -> str:
     """What `pip install` is given, built first if it is an archive."""
-    source = case.removesuffix("+nvcc")
+    source = case.partition("+")[0]
     if source == "git":
         return f"git+{ROOT.as_uri()}@{commit}"
+    if source == "checkout":
+        return str(clone(commit, home / "checkout"))
     output = work / commit / case
     if not list(output.glob("fastmine-*")):
-        with tempfile.TemporaryDirectory(dir=work) as clone:
-            run("git", "clone", ROOT, clone, cwd=work)
-            run("git", "checkout", commit, cwd=Path(clone))
-            build = [sys.executable, "-m", "build", f"--{source}", "--outdir", output, clone]
-            run(*build, cwd=work, nvcc=case != source)
+        build = [sys.executable, "-m", "build", f"--{source}", "--outdir", output]
+        run(*build, clone(commit, home / "checkout"), cwd=work, environment=environment)
     return str(next(output.glob("fastmine-*")))
 
 
 def check(work: Path, case: str, release: str, commit: str) -> None:
-    target, torch = requirement(work, case, commit), torch_folder(work, release)
+    torch, environment = torch_folder(work, release), environment_of(work, case)
     with tempfile.TemporaryDirectory(dir=work) as name:
         home = Path(name)
+        run_there = functools.partial(run, cwd=home, environment=environment)
+        target = requirement(work, case, commit, home, environment)
         venv.create(home, with_pip=True, symlinks=True)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": name}))
         (packages / "torch.pth").write_text(f"{torch}\n")
         python = home / "bin" / "python"
-        install = [python, "-m", "pip", "install", "--no-cache-dir", target]
-        run(*install, cwd=home, nvcc=case.endswith("+nvcc"))
-        run(python, "-c", PROBE, release, case, cwd=home)
+        printed = run_there(python, "-m", "pip", "install", "--verbose", "--no-cache-dir", target)
+        if ("ziglang" in printed) != case.endswith("+zig"):
+            sys.exit(f"{printed}\nthat build must fetch Zig if it has no compiler, and only then")
+        run_there(python, "-c", PROBE, release, case)
         example = shutil.copy(ROOT / "examples" / "plain_loop.py", home)
-        result = run(python, example, cwd=home).splitlines()[-1]
+        result = run_there(python, example).splitlines()[-1]
         for extra, (program, *arguments) in MISSING_EXTRAS.items():
-            message = run(home / "bin" / program, *arguments, cwd=home, succeeds=False)
+            message = run_there(home / "bin" / program, *arguments, succeeds=False)
             if f'pip install ".[{extra}]"' not in message:
                 sys.exit(f"{message}\nthat does not say how to install the '{extra}' extra")
     print(f"ok: {case} on torch {release}; {result}", flush=True)
+
+
+def check_make(work: Path, case: str, commit: str) -> None:
+    with tempfile.TemporaryDirectory(dir=work) as name:
+        checkout, environment = clone(commit, Path(name)), environment_of(work, case)
+        for target in ("demo", "test"):
+            printed = run("make", target, cwd=checkout, environment=environment)
+            print(f"ok: {case}, make {target}; {printed.splitlines()[-1]}", flush=True)
 
 
 def main() -> None:
@@ -136,6 +173,9 @@ def main() -> None:
         work = (options.keep or Path(scratch)).resolve()
         work.mkdir(parents=True, exist_ok=True)
         for case in options.cases:
+            if case.startswith("make"):
+                check_make(work, case, commit)
+                continue
             for release in options.torch if case.startswith("wheel") else options.torch[:1]:
                 check(work, case, release, commit)
 
