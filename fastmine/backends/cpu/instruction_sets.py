@@ -52,6 +52,10 @@ def _checked(name: str) -> str:
 @functools.cache
 def _load(instruction_set: str, name: str) -> Any:
     module = importlib.import_module(f"fastmine._native.{instruction_set}.{name}")
+    return with_torchs_threads(module)
+
+
+def with_torchs_threads(module: Any) -> Any:
     # The kernels do not link to torch, so one build serves every release of it.
     parallel_for = ctypes.CDLL(extension_path()).torch_parallel_for
     module.use_threads(ctypes.cast(parallel_for, ctypes.c_void_p).value)
