@@ -44,4 +44,5 @@ if __name__ == "__main__":
     gc.enable()
     with tempfile.TemporaryDirectory() as folder:
         arguments = function, f"{folder}/store"
-        torch.multiprocessing.start_processes(_rank, arguments, nprocs=2, start_method="fork")
+        start = "spawn" if sys.platform == "win32" else "fork"
+        torch.multiprocessing.start_processes(_rank, arguments, nprocs=2, start_method=start)

@@ -13,3 +13,8 @@ HAS_COMPILER = not WINDOWS and shutil.which(COMPILER) is not None
 
 def windows_lacks(what):
     return pytest.mark.skipif(WINDOWS, reason=f"Windows has no {what}")
+
+
+def skip_without_torchrun():
+    if WINDOWS:
+        pytest.skip("torch for Windows has no libuv, which torchrun needs")

@@ -13,6 +13,8 @@ import pytest
 import torch
 from PIL import Image
 
+from python_tests.systems import skip_without_torchrun
+
 ROOT = Path(__file__).parents[1]
 ON_REAL_DATA = {"banking77", "omniglot"}  # these take a path, and get made-up data below
 EXAMPLES = sorted(p for p in (ROOT / "examples").glob("*.py") if p.stem not in ON_REAL_DATA)
@@ -28,6 +30,7 @@ TRAINING = {
 def launcher(example):
     if not example.stem.startswith("torchrun"):
         return []
+    skip_without_torchrun()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from fastmine.app.cli import main
+from python_tests.systems import skip_without_torchrun
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,6 +58,8 @@ def without_report(monkeypatch):
 
 @pytest.fixture
 def torchrun():
+    skip_without_torchrun()
+
     def run(*arguments):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

@@ -23,6 +23,7 @@ def test_of_two_writers_at_once_one_is_refused_and_the_other_is_whole(tmp_path, 
     assert path.read_bytes() == b"quick" and list(tmp_path.iterdir()) == [path]
 
 
+@windows_lacks("modes, and its links need a privilege")
 def test_overwriting_keeps_the_mode_and_follows_a_link(tmp_path):
     target, link = tmp_path / "private.npz", tmp_path / "link.npz"
     target.touch(0o600)
@@ -53,6 +54,7 @@ def test_what_a_killed_writer_left_goes_at_the_next_write(tmp_path):
     program = """
 import os, pathlib
 from fastmine.app.outputs import write_atomically
+from python_tests.systems import windows_lacks
 os.fsync = lambda descriptor: os._exit(9)
 write_atomically(pathlib.Path({!r}), b"lost")
 """

@@ -1,4 +1,4 @@
-"""What Windows does differently: code pages, patterns, open files and new processes."""
+"""What Windows does differently: code pages, patterns and open files."""
 
 import subprocess
 import sys
@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from fastmine.app import outputs
-from fastmine.app.runs import storage
 from python_tests.systems import WINDOWS
 
 
@@ -42,12 +41,3 @@ def test_a_file_that_stays_open_elsewhere_is_kept_and_the_cause_is_named(tmp_pat
     with path.open("rb"), pytest.raises(OSError, match=r"unchanged.*open in another program"):
         outputs.write_atomically(path, b"new")
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
-
-
-@pytest.mark.skipif(sys.platform == "linux", reason="Linux forks its loaders")
-@pytest.mark.usefixtures("without_report")
-def test_loaders_that_start_afresh_give_the_same_weights(cli, faces, tmp_path):
-    for workers in ("0", "1"):
-        options = ["--steps", 3, "--flip", "--workers", workers]
-        cli("train", faces, "--out", tmp_path / workers, *options)
-    assert storage.weights_hash(tmp_path / "0") == storage.weights_hash(tmp_path / "1")

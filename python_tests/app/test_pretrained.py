@@ -109,7 +109,7 @@ def test_weights_open_under_the_names_of_an_earlier_transformers(tmp_path):
 def test_an_incomplete_model_is_refused(cli, tmp_path, faces):
     save_model(source := tmp_path / "model", "resnet")
     train = ["train", faces, "--model", source, "--out", tmp_path / "run"]
-    weights = safetensors.torch.load_file(source / "model.safetensors")
+    weights = safetensors.torch.load((source / "model.safetensors").read_bytes())
     del weights["embedder.embedder.convolution.weight"]
     safetensors.torch.save_file(weights, source / "model.safetensors", {"format": "pt"})
     assert "no fitting weights for embedder" in cli(*train, status=1)

@@ -11,7 +11,7 @@ TRAINING_ONLY = {"matplotlib", "sklearn", "tensorboard", "torch._dynamo"}
 
 def run(*arguments, **options):
     command = [sys.executable, "-X", "importtime", "-m", "fastmine", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, **options)
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", **options)
     return done, {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
 
 
@@ -42,7 +42,7 @@ with contextlib.suppress(SystemExit):
 sys.exit(7)
 """
     command = [sys.executable, "-c", program, "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", cwd=tmp_path)
     assert done.returncode == 7 and done.stdout.endswith("handler\n")
     assert (tmp_path / "notes.txt").read_text() == "unflushed"
 

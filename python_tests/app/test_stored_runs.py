@@ -46,8 +46,8 @@ def unpacked(request, tmp_path, monkeypatch):
 
 def assert_embeds_as(cli, stored, *options, tolerance=1e-5, run="run", data="digits"):
     cli("embed", run, data, "--out", "now.npz", "--overwrite", *options)
-    now, then = np.load("now.npz"), np.load(stored)
-    assert set(now.files) >= set(then.files) and now["embeddings"].dtype == then["embeddings"].dtype
+    now, then = dict(np.load("now.npz")), dict(np.load(stored))
+    assert set(now) >= set(then) and now["embeddings"].dtype == then["embeddings"].dtype
     assert now["names"].tolist() == then["names"].tolist()
     assert now["labels"].tolist() == then["labels"].tolist()
     rows = (now["names"] != "0/6.png") | (data != "12-bit")

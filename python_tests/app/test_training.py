@@ -1,3 +1,4 @@
+import html
 import json
 import os
 import signal
@@ -23,7 +24,7 @@ from fastmine.app.training.trainer import Trainer, even_chunk_size
 from fastmine.models.layers import local_contrast
 from fastmine.modules import LOSSES
 from fastmine.train import Embedder, from_bytes, load_run
-from python_tests.systems import windows_lacks
+from python_tests.systems import WINDOWS, windows_lacks
 
 PLAIN = {"loss": "triplet", "batch_norm": False, "augment": False, "optimizer": "adagrad"}
 
@@ -48,11 +49,11 @@ def test_demo_beats_raw_pixels_and_leaves_its_files(cli, tmp_path):
 
 @pytest.mark.threaded
 def test_from_a_folder_to_a_verified_pair(cli, faces, tmp_path):
-    run, markup = tmp_path / "run", "<script>$\\x$"
+    run, markup = tmp_path / "run", "&c$^$" if WINDOWS else "<script>$\\x$"
     (faces / "p3").rename(faces / markup)
     cli("train", faces, "--out", run, "--steps", 15)
-    page = (run / "report.html").read_text()
-    assert "<script>" not in page and "&lt;script&gt;" in page
+    page = (run / "report.html").read_text("utf-8")
+    assert markup not in page and "<script>" not in page and html.escape(markup) in page
 
     (tmp_path / "pairs.txt").write_text("2 1\np0 1 2\np0 1 p1 3\np7 5 6\np2 1 p4 1\n")
     assert "8 of 8 identities were seen" in cli("evaluate", run, faces)
@@ -82,7 +83,7 @@ def test_from_a_folder_to_a_verified_pair(cli, faces, tmp_path):
 def test_a_run_inside_its_data_with_names_that_are_not_utf8(cli, faces):
     try:
         (faces / "p0").rename(faces / os.fsdecode(b"Zo\xeb"))
-    except OSError:
+    except (OSError, UnicodeError):
         pytest.skip("this file system takes only UTF-8 names")
     run = faces / "runs" / "first"
     cli("train", faces, "--out", run, "--steps", 1)
