@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .arguments.arrays import Rows, as_rows
 from .arguments.batches import Labels, labelled_batch, unlabelled_batch
-from .arguments.options import check_backend, parse_distance
-from .arguments.values import check_count, check_tensor
+from .arguments.options import Distance, check_backend, parse_distance
+from .arguments.values import as_tensor, check_count, check_flag, check_tensor
 from .backends.protocol import Batch, Progress, working_type
 from .ops import search
 from .ops.distances import distance_matrix
@@ -35,44 +36,59 @@ def pairwise_distances(
 
 
 def nearest_neighbors(
-    queries: Tensor,
-    references: Tensor | None = None,
+    queries: Rows,
+    references: Rows | None = None,
     *,
     k: int = 1,
     squared: bool = True,
     normalize: bool = False,
     cosine: bool = False,
+    dot: bool = False,
     labels: Labels | None = None,
     ref_labels: Labels | None = None,
     beyond: float | Tensor | np.ndarray | Sequence[float] | None = None,
-    self_indices: Tensor | None = None,
+    self_indices: Labels | None = None,
     progress: bool | Progress = False,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each query's exact k nearest references, nearest first: B×k distances and indices.
 
+    With `dot` the distance is −x·y, so the largest products come first. Either side may be a NumPy
+    array, or a read-only memory map that is larger than memory; the results are tensors.
+
     Without `references` the queries are searched among themselves, and no row is its own
     neighbour; with them, `self_indices` may name a row to leave out for each query. `labels` and
     `ref_labels` leave only the rows with other labels. `beyond`, a number or one for each query,
-    leaves only greater distances. A query with fewer than k rows left gets infinity and −1 in its
-    last places. `progress` is True for a bar, or a function that is told the share done. The
-    distances have no gradient, and a `k` above the number of references is an error.
-
-    A row within 1e-5 of `beyond`, relative to it, may fall on either side. So leave out a known
-    positive by its label, or add a margin to its distance. A bound in the thick of the distances
-    is slower, since many rows near it are measured exactly.
+    leaves only rows whose returned distance is greater. A query with fewer than k rows left gets
+    infinity and −1 in its last places. `progress` is True for a bar, or a function that is told the
+    share done. The distances have no gradient, and a `k` above the number of references is an
+    error.
     """
     check_backend(backend)
-    names, distance = ("queries", "references"), parse_distance(squared, normalize, cosine)
+    names, measure = ("queries", "references"), parse_measure(squared, normalize, cosine, dot)
+    rows = as_rows("queries", queries)
+    refs = None if references is None else as_rows("references", references)
+    own = as_tensor("self_indices", self_indices, rows.device)
     if labels is None and ref_labels is None:
-        batch = unlabelled_batch(names, queries, references, self_indices, *distance)
+        batch = unlabelled_batch(names, rows, refs, own, *measure)
     else:
-        tensors = queries, labels, references, ref_labels, self_indices
-        batch = labelled_batch(*tensors, *distance, (*names, "ref_labels"))
+        batch = labelled_batch(
+            rows, labels, refs, ref_labels, own, *measure, (*names, "ref_labels")
+        )
     if beyond is not None:
         batch = batch._replace(beyond=_checked_beyond(beyond, batch))
     with reporting(progress, "neighbours") as report:
         return search.nearest(batch, check_count("k", k), backend, report)
+
+
+def parse_measure(
+    squared: Any = True, normalize: Any = False, cosine: Any = False, dot: Any = False
+) -> Distance:
+    distance = parse_distance(squared, normalize, cosine)
+    check_flag("dot", dot)
+    if dot and cosine:
+        raise ValueError("dot and cosine are two measures, so only one can be True")
+    return Distance("dot", normalize) if dot else distance
 
 
 def _checked_beyond(beyond: Any, batch: Batch) -> Tensor:

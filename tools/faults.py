@@ -27,7 +27,6 @@ _TABLE = {
         "filter-bound": ("search/quantized.h", "slack_ = 4 *", "slack_ = 0 *"),
         "cancellation": ("distances/distance_rows.h", "kClose = 1.0 / 512", "kClose = 0"),
         "float-range": ("core/point.h", "? 1.0f / 256 :", "? 0 :"),
-        "gallery-bound": ("search/gallery_search.h", "(width_ + 4 * kChain) * kRounding", "0"),
         "kept-close-pairs": (
             "hinge/symmetric_loss.h",
             "close(first + r, column);",
@@ -46,6 +45,10 @@ _TABLE = {
     ("cpu", "test_hard_negatives.py"): {
         "search-beyond": ("search/candidates.h", "T(distance) > (", "T(distance) >= ("),
         "search-label-words": ("search/candidates.h", "shared |= ", "shared = "),
+    },
+    ("cpu", "test_corpus.py"): {
+        "scan-bound": ("search/corpus_filter.h", "moved_(0.505 *", "moved_(0.0 *"),
+        "scan-ties": ("search/corpus_ranks.h", "keys[place] != key", "true"),
     },
     ("cpu", "metrics/test_retrieval.py"): {
         "ranks-tie-rule": ("search/match_ranks.h", "tied ? rank_in_tie", "false ? rank_in_tie"),

@@ -35,6 +35,19 @@ Batch to_batch(py::handle batch) {
           .normalize = field<bool>(batch, "normalize")};
 }
 
+Batch to_search(py::handle batch) {
+  Batch search = to_batch(batch);
+  search.beyond = data_of(field(batch, "beyond"));
+  return search;
+}
+
+Layouts to_layouts(py::handle batch) {
+  auto layout = [](py::handle rows) {
+    return Layout{storage_of(rows), field(rows, "stride")(0).cast<int64_t>()};
+  };
+  return {layout(field(batch, "rows")), layout(field(batch, "references"))};
+}
+
 Pick to_pick(py::handle pick) {
   return {.farthest = field<bool>(pick, "farthest"),
           .low = field<double>(pick, "low"),
@@ -161,15 +174,27 @@ PYBIND11_MODULE(metric, module) {
 
   module.def("nearest", [](int threads, handle batch, int64_t k, handle found, handle indices,
                            handle progress) {
-    Batch search = to_batch(batch);
-    search.beyond = data_of(py::getattr(batch, "beyond", py::none()));
-    return run(threads, progress, nearest, search, k, data_of(found), data_of<int64_t>(indices));
+    return run(threads, progress, nearest, to_search(batch), k, data_of(found),
+               data_of<int64_t>(indices));
   });
 
-  module.def("match_ranks",
+  module.def("match_ranks", [](int threads, handle batch, handle groups, handle ref_groups,
+                               bool whole, handle sums) {
+    return run(threads, Py_None, match_ranks, to_batch(batch), data_of<int64_t>(groups),
+               data_of<int64_t>(ref_groups), whole, data_of<double>(sums));
+  });
+
+  module.def("scan_nearest", [](int threads, handle batch, int64_t k, handle found, handle indices,
+                                handle progress) {
+    return run(threads, progress, scan_nearest, to_search(batch), to_layouts(batch), k,
+               data_of<double>(found), data_of<int64_t>(indices));
+  });
+
+  module.def("scan_match_ranks",
              [](int threads, handle batch, handle groups, handle ref_groups, handle sums) {
-               return run(threads, Py_None, match_ranks, to_batch(batch), data_of<int64_t>(groups),
-                          data_of<int64_t>(ref_groups), data_of<double>(sums));
+               return run(threads, Py_None, scan_match_ranks, to_batch(batch), to_layouts(batch),
+                          data_of<int64_t>(groups), data_of<int64_t>(ref_groups),
+                          data_of<double>(sums));
              });
 
   module.def("distances", [](int threads, handle batch, handle matrix) {

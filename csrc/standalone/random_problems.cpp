@@ -207,6 +207,7 @@ void try_metric_kernels(const ThreadPool& pool, int64_t most_rows) {
                      alone || !below(3) ? nullptr : ref_grad.data(), pool);
   for (const auto& part : {matrix, grad, ref_grad}) print_digest(exact, part);
 
+  const Layouts layouts{{batch.storage, width}, {batch.storage, width}};
   if (refs > 1) {
     const int64_t k = 1 + below(std::min<int64_t>(refs - 1, one_of({1, 3, 12, 400})));
     std::vector<T> found(count * k);
@@ -219,11 +220,22 @@ void try_metric_kernels(const ThreadPool& pool, int64_t most_rows) {
     if (below(3)) narrowed.beyond = beyond.data();
     nearest(narrowed, k, found.data(), indices.data(), pool);
     print_digest(exact, indices);
+    const std::vector<double> wide_bounds(bounds.begin(), bounds.end());
+    std::vector<double> scanned(count * k);
+    if (narrowed.beyond) narrowed.beyond = wide_bounds.data();
+    scan_nearest(narrowed, layouts, k, scanned.data(), indices.data(), pool);
+    print_digest(exact, indices);
   }
   const auto groups = make_integers(count, 0, 3), ref_groups = make_integers(refs, 0, 3);
   std::vector<double> ranked(kRankEntries * count);
-  match_ranks(batch, below(2) ? groups.data() : nullptr, ref_groups.data(), ranked.data(), pool);
-  print_digest(exact, ranked);
+  const int64_t* own_groups = below(2) ? groups.data() : nullptr;
+  const bool whole_ranking = below(2);
+  match_ranks(batch, own_groups, ref_groups.data(), whole_ranking, ranked.data(), pool);
+  print_digest(exact && whole_ranking, ranked);
+  if (metric != Metric::kDot) {
+    scan_match_ranks(batch, layouts, own_groups, ref_groups.data(), ranked.data(), pool);
+    print_digest(exact, ranked);
+  }
   if (small) {
     std::vector<int64_t> triplets;
     auto allocate = [&](int64_t total) {

@@ -325,12 +325,15 @@ class Backend(Protocol):
         over hold infinity and −1.
         """
 
-    def match_ranks(self, batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) -> Tensor:
+    def match_ranks(
+        self, batch: Batch, groups: Tensor | None, ref_groups: Tensor | None, whole: bool = True
+    ) -> Tensor:
         """B×5 float64, from each finite, labelled anchor's ranking of all its references.
 
         The groups are int64, and both or neither are given. A positive of the anchor's own group
         is not ranked. With r₁ < … < rₙ the ranks of the other positives, counted from 1, a row is
-        n, r₁, Σ i/rᵢ over rᵢ ≤ n, Σ i/rᵢ over all, and rₙ. It is 0 throughout if n is 0.
+        n, r₁, Σ i/rᵢ over rᵢ ≤ n, Σ i/rᵢ over all, and rₙ. It is 0 throughout if n is 0. Unless
+        `whole` is set, the last two may be anything.
         """
 
     def distances(self, batch: Batch) -> Tensor:

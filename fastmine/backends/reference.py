@@ -369,7 +369,9 @@ def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Te
     return found, indices
 
 
-def match_ranks(batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) -> Tensor:
+def match_ranks(
+    batch: Batch, groups: Tensor | None, ref_groups: Tensor | None, whole: bool = True
+) -> Tensor:
     sums = batch.rows.new_zeros((len(batch.rows), 5), dtype=torch.float64)
     for i, d, matches, negatives in _anchors(batch, *_sides(batch)):
         if groups is not None and ref_groups is not None:

@@ -1,20 +1,19 @@
 """Checks the metrics' arguments, which may be tensors on any device or NumPy arrays."""
 
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ..arguments.arrays import Rows, as_rows
 from ..arguments.batches import labelled_batch
 from ..arguments.options import parse_distance
-from ..arguments.values import as_tensor, check_rows, check_tensor
+from ..arguments.values import as_tensor, check_count, check_rows, check_tensor
 from ..backends.protocol import Batch, Job
 from ..ops.dispatch import choose
-from ..ops.guards import first_non_finite_row
-from ..ops.prepare import prepare
+from ..ops.search import prepare_labels, refuse_non_finite
 
-Rows = Tensor | np.ndarray
 CPU = torch.device("cpu")
 
 
@@ -28,10 +27,10 @@ def checked_batch(
     normalize: bool = False,
     cosine: bool = False,
 ) -> Batch:
-    """Finite rows with their labels."""
+    """Finite rows with their labels. The search checks a gallery's values as it reads them."""
     distance = parse_distance(True, normalize, cosine)
-    anchors = _finite_rows(name, rows)
-    refs = None if gallery is None else _finite_rows("gallery", gallery)
+    refuse_non_finite(name, anchors := some_rows(name, rows))
+    refs = None if gallery is None else some_rows("gallery", gallery)
     # Labels often stay on the CPU while the embeddings are made on a GPU.
     labels, gallery_labels = (
         part.to(anchors.device) if isinstance(part, Tensor) else part
@@ -42,8 +41,8 @@ def checked_batch(
 
 
 def for_many_calls(batch: Batch, backend: str | None) -> Batch:
-    """Converts and moves the tensors once, so that each call of a kernel need not."""
-    return prepare(batch, choose(backend, Job("distances", batch.rows.device, batch)).device)
+    """Moves the rows and converts the labels once, so that each call of a kernel need not."""
+    return prepare_labels(batch, choose(backend, Job("distances", batch.rows.device, batch)).device)
 
 
 def integers(name: str, values: Any) -> Tensor:
@@ -58,17 +57,14 @@ def integers(name: str, values: Any) -> Tensor:
     return values.long()
 
 
-def _finite_rows(name: str, rows: Any) -> Tensor:
-    if isinstance(rows, np.ndarray):
-        if rows.dtype.char not in "efd":
-            raise TypeError(f"{name} has dtype {rows.dtype}; use float64, float32 or float16")
-        # Torch shares only memory that is writable, in native byte order and not reversed.
-        rows = torch.from_numpy(np.require(rows, rows.dtype.char, ["C", "W", "A"]))
-    elif not isinstance(rows, Tensor):
-        raise TypeError(f"{name} must be a tensor or a NumPy array, not {type(rows).__name__}")
-    check_rows(name, rows)
+def some_rows(name: str, rows: Any) -> Tensor:
+    check_rows(name, rows := as_rows(name, rows))
     if len(rows) == 0:
         raise ValueError(f"{name} has no rows")
-    if (row := first_non_finite_row(rows.detach())) is not None:
-        raise ValueError(f"row {row} of {name} holds NaN or infinity")
     return rows.detach()
+
+
+def checked_depths(k: Any) -> list[int]:
+    """One k or several, with no repeat."""
+    depths = (check_count("k", depth) for depth in (k if isinstance(k, Iterable) else [k]))
+    return list(dict.fromkeys(depths))

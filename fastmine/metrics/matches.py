@@ -5,16 +5,18 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..arguments.arrays import Rows
 from ..arguments.batches import Labels
 from ..arguments.options import check_backend
-from ..arguments.values import check_count, check_flag
+from ..arguments.values import check_flag
 from ..backends.protocol import Batch
 from ..ops import search
-from .arrays import Rows, checked_batch, for_many_calls
-from .groups import checked_groups
+from .arrays import checked_batch, checked_depths, for_many_calls
+from .groups import checked_groups, count_matches, without_own_group
 
 NEIGHBOURS_AT_ONCE = 2**21
-DEEPEST_SEARCH = 8192  # past this, ranking every row is faster than listing the nearest
+# Past this share of the gallery, ranking the matches is faster than listing the nearest rows.
+DEEPEST_SEARCH = 1 / 128
 
 
 def retrieval(
@@ -34,72 +36,70 @@ def retrieval(
     """`recall_at_1` and so on for each k, `map_at_r`, `map`, `minp`, and the number of `queries`.
 
     Each query ranks the gallery, or without one the other queries, by Euclidean distance or by
-    1 − cos. Ties go to the lowest index. `groups` are cameras: a row with the query's label and
-    group is ignored. A query with no match is left out. `with_map=False` leaves out `map` and
-    `minp`, which need the whole ranking, and is faster when classes are small.
-
-    Give distractors a label that no query has. A row that is not finite is refused. The call holds
-    a copy of the gallery, a second for half precision, and a block of distances.
+    1 − cos. Ties go to the lowest index. `recall_at_k` is a hit rate: how often any match is among
+    the first k. `groups` are cameras: a row with the query's label and group is ignored. A query
+    with no match is left out. `with_map=False` leaves out `map` and `minp`, which need the whole
+    ranking, and is faster. Give distractors a label that no query has.
     """
     check_flag("with_map", with_map)
-    depths = [check_count("k", depth) for depth in (k if isinstance(k, Iterable) else [k])]
+    depths = checked_depths(k)
     check_backend(backend)
     batch = checked_batch(
         "queries", queries, labels, gallery, gallery_labels, normalize=normalize, cosine=cosine
     )
     cameras = checked_groups("queries", batch, groups, gallery_groups)
     assert batch.labels is not None
-    if with_map or groups is not None or batch.labels.dim() == 2:
-        sums = search.match_ranks(batch, *cameras or (None, None), backend)
-    else:
-        sums = _from_neighbours(for_many_calls(batch, backend), max(depths, default=1), backend)
-    matches, first, within_r, overall, last = sums.unbind(1)
-    if not (kept := matches > 0).any():
+    ranks = None
+    if not with_map and cameras is None and batch.labels.dim() == 1:
+        ranks = _from_neighbours(for_many_calls(batch, backend), max(depths, default=1), backend)
+    ranks = ranks or search.match_ranks(batch, cameras, with_map, backend)
+    if not (kept := ranks.matches > 0).any():
         where = "" if groups is None else " in another group"
         raise ValueError(f"no query has a match: another row with its label{where}")
-    shares = {f"recall_at_{depth}": (first <= depth).double() for depth in depths}
-    shares["map_at_r"] = within_r / matches
+    shares = {f"recall_at_{depth}": (ranks.first <= depth).double() for depth in depths}
+    shares["map_at_r"] = ranks.precisions_within_r / ranks.matches
     if with_map:
-        shares["map"] = overall / matches
-        shares["minp"] = matches / last
+        shares["map"] = ranks.precisions / ranks.matches
+        shares["minp"] = ranks.matches / ranks.last
     figures = {name: float(share[kept].mean()) for name, share in shares.items()}
     return figures | {"queries": int(kept.sum())}
 
 
-def _from_neighbours(batch: Batch, least: int, backend: str | None) -> Tensor:
-    """What `match_ranks` gives, from the first max(R, `least`) places alone, for class numbers.
+def _from_neighbours(batch: Batch, least: int, backend: str | None) -> search.MatchRanks | None:
+    """The ranks that the first max(R, `least`) places show, or None if those are too many.
 
-    A first match beyond them counts as infinitely far, and the last sum is not filled in.
+    A first match beyond them counts as infinitely far.
     """
     assert batch.labels is not None
-    alone, labels = batch.refs is None, batch.labels.cpu()
+    labels = batch.labels.cpu()
     ref_labels = labels if batch.ref_labels is None else batch.ref_labels.cpu()
-    ordered = ref_labels.sort().values
-    ends = [torch.searchsorted(ordered, labels, right=right) for right in (False, True)]
-    matches = ends[1] - ends[0] - int(alone)
-    if max(int(matches.max()), least) > DEEPEST_SEARCH:
-        return search.match_ranks(batch, None, None, backend)
-    sums = torch.zeros(len(labels), 5, dtype=torch.float64)
-    sums[:, 0] = matches
+    matches = count_matches(batch, without_own_group(batch, None))
+    depths = matches[matches > 0].clamp(min=least)
+    if not len(depths) or depths.sum() > DEEPEST_SEARCH * len(depths) * len(ref_labels):
+        return None
+    unknown = torch.full((len(labels),), torch.nan, dtype=torch.float64)
+    ranks = search.MatchRanks(matches, unknown.clone(), unknown.clone(), unknown, unknown)
     # The deepest searches come first, so that one large class does not slow the others'.
-    waiting = matches.argsort(descending=True, stable=True)[: matches.count_nonzero()]
+    waiting = matches.argsort(descending=True, stable=True)[: len(depths)]
     while len(waiting):
-        depth = min(max(int(matches[waiting[0]]), least), len(ref_labels) - alone)
+        depth = min(max(int(matches[waiting[0]]), least), len(ref_labels) - (batch.refs is None))
         rows, waiting = waiting.tensor_split([max(NEIGHBOURS_AT_ONCE // depth, 1)])
         hits = ref_labels.take(_neighbours(batch, rows, depth, backend)) == labels[rows, None]
         places = torch.arange(1, depth + 1, dtype=torch.float64)
         any_hit, first = hits.max(1)
-        sums[rows, 1] = places[first].where(any_hit, torch.inf)
+        ranks.first[rows] = places[first].where(any_hit, torch.inf)
         hits &= places <= matches[rows, None]
-        sums[rows, 2] = hits.cumsum(1, dtype=torch.float64).mul_(hits) @ (1 / places)
-    return sums
+        found = hits.cumsum(1, dtype=torch.float64).mul_(hits)
+        ranks.precisions_within_r[rows] = found @ (1 / places)
+    return ranks
 
 
 def _neighbours(batch: Batch, rows: Tensor, depth: int, backend: str | None) -> Tensor:
-    plain = batch._replace(labels=None, ref_labels=None)
-    if len(rows) == len(batch.rows):  # searching a set in itself takes half the work
-        return search.nearest(plain, depth, backend, None)[1].cpu()[rows]
-    rows = rows.to(batch.rows.device)
-    own = rows if batch.refs is None else None
-    part = plain._replace(rows=batch.rows[rows], refs=batch.references, self_indices=own)
-    return search.nearest(part, depth, backend, None)[1].cpu()
+    searched = batch._replace(labels=None, ref_labels=None)
+    everyone = len(rows) == len(batch.rows)  # searching a set in itself takes half the work
+    if not everyone:
+        some = rows.to(batch.rows.device)
+        own = some if batch.refs is None else None
+        searched = searched._replace(rows=batch.rows[some], refs=batch.references, self_indices=own)
+    _, indices = search.nearest(searched, depth, backend, None, "gallery")
+    return indices.cpu()[rows] if everyone else indices.cpu()

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
+from ..arguments.arrays import Rows
 from ..arguments.batches import Labels
 from ..arguments.options import check_backend
 from ..ops import search
-from .arrays import Rows, checked_batch
+from .arrays import checked_batch
 from .groups import checked_groups, count_matches, without_own_group
 from .rates import Rates, checked_rates, operating_point
 
@@ -48,7 +49,9 @@ def identification(
     cameras = checked_groups("probes", batch, groups, gallery_groups)
     identities, known_identities = batch.labels.cpu().long(), batch.ref_labels.cpu().long()
     searched = without_own_group(batch, cameras)
-    distances, rows = (part.cpu()[:, 0] for part in search.nearest(searched, 1, backend, None))
+    distances, rows = (
+        part.cpu()[:, 0] for part in search.nearest(searched, 1, backend, None, "gallery")
+    )
     if not distances[rows >= 0].isfinite().all():
         raise OverflowError("the squared distances overflow; give the rows as float64")
     stranger = ~torch.isin(identities, known_identities)

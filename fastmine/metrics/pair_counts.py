@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..backends.protocol import Batch
 from ..ops.distances import distance_matrix
-from .pairs import are_genuine, labels_of, totals
+from .pairs import genuine_pairs, labels_of, totals
 from .rates import threshold_between
 
 BLOCK = 1024
@@ -57,19 +57,30 @@ def count_pairs(
 ) -> PairCounts:
     """Counts the pairs whose distance has bits below `high`. The defaults cover float32."""
     size = ((high - 1 - low) >> shift) + 2
-    counts, labels = np.zeros(2 * size, np.int64), labels_of(batch)
-    blocks = batch.rows.split(BLOCK)
+    counts = PairCounts(np.zeros(size, np.int64), np.zeros(size, np.int64), low, shift)
+    labels, blocks = labels_of(batch), batch.rows.split(BLOCK)
     for i, rows in enumerate(blocks):
         for j, columns in enumerate([*blocks[:i], None]):
             bits = _bits_between(batch, rows, columns, backend)
             below = bits < high
             if columns is None:  # a block holds each of its own pairs twice
                 below &= np.tri(len(rows), k=-1, dtype=bool)
-            row, column = np.divmod(places := np.flatnonzero(below), bits.shape[1])
-            different = ~are_genuine(labels, i * BLOCK + row, j * BLOCK + column)
-            bins = np.maximum(((bits.take(places) - low) >> shift) + 1, 0)
-            np.add.at(counts, bins + size * different, 1)
-    return PairCounts(counts[:size], counts[size:], low, shift)
+            own, theirs = labels[i * BLOCK :][:BLOCK], labels[j * BLOCK :][:BLOCK]
+            genuine = genuine_pairs(own, theirs)
+            genuine &= below
+            _count(counts, counts.same, bits, genuine)
+            _count(counts, counts.different, bits, below ^ genuine)
+    return counts
+
+
+def _count(counts: PairCounts, bins: np.ndarray, bits: np.ndarray, chosen: np.ndarray) -> None:
+    # Most pairs fall in no bin or in the first, so only the others are gathered.
+    values = bits[chosen & (bits >= counts.low)]
+    bins[0] += np.count_nonzero(chosen) - len(values)
+    if len(values) and values.min() == values.max():  # as on collapsed rows
+        bins[((values[0] - counts.low) >> counts.shift) + 1] += len(values)
+    else:
+        np.add.at(bins, ((values - counts.low) >> counts.shift) + 1, 1)
 
 
 def accepted(batch: Batch, threshold: float) -> tuple[int, int]:
@@ -116,7 +127,7 @@ def threshold_for(batch: Batch, allowed: int, backend: str | None = None) -> tup
 def _likely_range(batch: Batch, far: float, backend: str | None) -> tuple[int, int]:
     infinity = int(_as_bits(np.inf, _float_size(batch)))
     rows = np.random.default_rng(0).permutation(len(batch.rows))[:SAMPLE_ROWS]
-    impostors = ~are_genuine(labels_of(batch), rows[:, None], rows)
+    impostors = np.triu(~genuine_pairs(labels_of(batch)[rows], labels_of(batch)[rows]), 1)
     bits = _bits_between(batch, batch.rows[rows], None, backend)[impostors]
     if not len(bits):
         return 0, infinity

@@ -27,6 +27,14 @@ def are_genuine(labels: np.ndarray, first: np.ndarray, second: np.ndarray) -> np
     return shared
 
 
+def genuine_pairs(labels: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """A flag for each pair of a row with one of these labels and a row with one of the others."""
+    first = np.arange(len(labels))[:, None]
+    return are_genuine(
+        np.concatenate([labels, others]), first, len(labels) + np.arange(len(others))
+    )
+
+
 def totals(labels: np.ndarray) -> tuple[int, int]:
     """How many pairs are genuine, and how many are impostors."""
     genuine = int(_partners(labels)[0].sum()) // 2

@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from ..arguments.arrays import Rows
 from ..arguments.batches import Labels
 from ..arguments.options import check_backend
 from ..arguments.values import check_length
 from ..backends.protocol import Batch
-from .arrays import Rows, checked_batch, for_many_calls, integers
-from .pair_counts import threshold_for
+from .arrays import checked_batch, for_many_calls, integers
+from .pair_counts import BLOCK, threshold_for
 from .pairs import are_genuine, draw_pairs, labels_of, paired_distances, totals
 from .rates import OperatingPoint, Rates, allowed_accepts, between, checked_rates, operating_point
 
@@ -61,15 +63,7 @@ def verification(
     elif len(fold := integers("folds", folds).numpy()) != len(same):
         raise ValueError(f"folds has {len(fold)} entries but there are {len(same)} pairs")
 
-    squares = paired_distances(
-        batch.rows, torch.tensor(first), torch.tensor(second), batch.normalize
-    )
-    if not squares.isfinite().all():
-        raise OverflowError("the rows' squared lengths overflow float64")
-    if cosine:  # a zero row is at a right angle to every other
-        zero = ~batch.rows.any(1).cpu()
-        squares[zero[first] != zero[second]] = 2
-    distances = squares.numpy() / (2 if cosine else 1)
+    distances = _listed_distances(batch, torch.tensor(first), torch.tensor(second))
     if pairs is None:
         points = [_over_all_pairs(batch, rate, backend) for rate in rates.values]
     else:
@@ -82,6 +76,17 @@ def verification(
         "far_threshold": rates.shaped([point.threshold for point in points]),
         "impostor_pairs": impostors,
     }
+
+
+def _listed_distances(batch: Batch, first: Tensor, second: Tensor) -> np.ndarray:
+    squares = paired_distances(batch.rows, first, second, batch.normalize)
+    if not squares.isfinite().all():
+        raise OverflowError("the rows' squared lengths overflow float64")
+    if batch.metric != "cosine":
+        return squares.numpy()
+    zero = torch.cat([~block.any(1).cpu() for block in batch.rows.split(BLOCK)])
+    # A zero row is at a right angle to every other.
+    return (squares / 2).masked_fill_(zero[first] != zero[second], 1).numpy()
 
 
 def _over_all_pairs(batch: Batch, far: float, backend: str | None) -> OperatingPoint:

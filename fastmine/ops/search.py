@@ -1,10 +1,14 @@
 """The operations that return indices. They take checked batches and have no gradient."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends import cpu
 from ..backends.protocol import (
     FARTHEST,
     NEAREST,
@@ -18,24 +22,54 @@ from ..backends.protocol import (
 )
 from .dispatch import choose
 from .guards import first_non_finite_row, guard_indices
-from .memory import plain
+from .memory import plain, readable
 from .prepare import prepare
 
 _BYTES_PER_TRIPLET = 24
+_CHECKED_AT_ONCE = 2**22
 
 
 def _ready(
-    batch: Batch, name: str | None, primitive: str, rule: TripletRule | None = None, k: int = 0
+    batch: Batch, name: str | None, primitive: str, rule: TripletRule
 ) -> tuple[Batch, Backend]:
     """The batch as the chosen back end takes it, which may be on another device."""
+    choice = choose(name, Job(primitive, batch.rows.device, batch, rule))
+    return _checked(prepare(_detached(batch), choice.device)), choice.backend
+
+
+def _ready_to_search(
+    batch: Batch, name: str | None, primitive: str, k: int | None
+) -> tuple[Batch, Backend, bool]:
+    """The same, and whether the CPU will scan the rows where they lie."""
+    choice = choose(name, Job(primitive, batch.rows.device, batch, k=k or 0))
+    scanned = choice.backend is cpu and cpu.scans(batch, k)
+    ready = (prepare_labels if scanned else prepare)(_detached(batch), choice.device)
+    return _checked(ready), choice.backend, scanned
+
+
+def _detached(batch: Batch) -> Batch:
     rows, refs = batch.rows, batch.refs
     if rows.requires_grad or refs is not None:
-        batch = batch._replace(rows=rows.detach(), refs=None if refs is None else refs.detach())
-    backend, device = choose(name, Job(primitive, rows.device, batch, rule, k=k))
-    batch = prepare(batch, device)
+        return batch._replace(rows=rows.detach(), refs=None if refs is None else refs.detach())
+    return batch
+
+
+def _checked(batch: Batch) -> Batch:
     if batch.self_indices is not None and guard_indices(batch)[1]:
         raise IndexError(f"self_indices holds a value outside -1 to {len(batch.references) - 1}")
-    return batch, backend
+    return batch
+
+
+def prepare_labels(batch: Batch, device: torch.device) -> Batch:
+    """As `prepare`, but rows on `device` stay as they are if each one's values are adjacent."""
+
+    def adjacent(rows: Tensor) -> Tensor:
+        rows = readable(rows.to(device))
+        return rows if rows.stride(1) == 1 else rows.contiguous()
+
+    rest = prepare(batch._replace(rows=batch.rows[:0], refs=None), device)
+    refs = None if batch.refs is None else adjacent(batch.refs)
+    return rest._replace(rows=adjacent(batch.rows), refs=refs)
 
 
 def extremes(
@@ -129,11 +163,15 @@ def _count_from_labels(batch: Batch, rule: TripletRule) -> int:
 
 
 def nearest(
-    batch: Batch, k: int, backend: str | None, progress: Progress | None
+    batch: Batch,
+    k: int,
+    backend: str | None,
+    progress: Progress | None,
+    ref_name: str = "references",
 ) -> tuple[Tensor, Tensor]:
     """Each anchor's k nearest references, among those that labels and `beyond` leave."""
     home = batch.rows.device
-    batch, chosen = _ready(batch, backend, "nearest", k=k)
+    batch, chosen, scanned = _ready_to_search(batch, backend, "nearest", k)
     if batch.rows.shape[0] == 0:
         indices = torch.empty((0, k), dtype=torch.int64, device=home)
         return indices.to(working_type(batch.rows)), indices
@@ -142,27 +180,56 @@ def nearest(
         others -= batch.refs is None or (own is not None and bool((own >= 0).any()))
         if k > others:
             raise ValueError(f"k is {k}, but a query has only {others} other rows to choose from")
-    if not chosen.CHECKS_VALUES:
-        _refuse_non_finite(batch)
-    try:
-        found, indices = chosen.nearest(batch, k, progress)
-    except OverflowError:
-        _refuse_non_finite(batch)
-        raise
+    with _finite_rows(batch, chosen, ref_name):
+        found, indices = (cpu.scan_nearest if scanned else chosen.nearest)(batch, k, progress)
     return found.to(home), indices.to(home)
 
 
+class MatchRanks(NamedTuple):
+    """The columns of the primitive `match_ranks`, on the CPU."""
+
+    matches: Tensor
+    first: Tensor
+    precisions_within_r: Tensor
+    precisions: Tensor
+    last: Tensor
+
+
 def match_ranks(
-    batch: Batch, groups: Tensor | None, ref_groups: Tensor | None, backend: str | None
-) -> Tensor:
-    """The primitive of that name, for finite rows. The result is on the CPU."""
-    batch, chosen = _ready(batch, backend, "match_ranks")
+    batch: Batch, groups: Sequence[Tensor] | None, whole: bool, backend: str | None
+) -> MatchRanks:
+    """`groups` are the anchors' and the references'."""
+    batch, chosen, scanned = _ready_to_search(batch, backend, "match_ranks", None)
     device = batch.rows.device
-    moved = (None if part is None else plain(part.to(device)) for part in (groups, ref_groups))
-    return chosen.match_ranks(batch, *moved).cpu()
+    own, theirs = (None, None) if groups is None else (plain(part.to(device)) for part in groups)
+    with _finite_rows(batch, chosen, "gallery"):
+        if scanned:
+            sums = cpu.scan_match_ranks(batch, own, theirs)
+        else:
+            sums = chosen.match_ranks(batch, own, theirs, whole)
+    return MatchRanks(*sums.cpu().unbind(1))
 
 
-def _refuse_non_finite(batch: Batch) -> None:
-    for name, rows in (("queries", batch.rows), ("references", batch.refs)):
-        if (row := first_non_finite_row(rows)) is not None:
-            raise ValueError(f"row {row} of {name} holds NaN or infinity") from None
+@contextlib.contextmanager
+def _finite_rows(batch: Batch, backend: Backend, ref_name: str) -> Iterator[None]:
+    """Names a row that is not finite. A kernel that notices one saves a pass beforehand."""
+
+    def refuse() -> None:
+        refuse_non_finite("queries", batch.rows)
+        if batch.refs is not None:
+            refuse_non_finite(ref_name, batch.refs)
+
+    if not backend.CHECKS_VALUES:
+        refuse()
+    try:
+        yield
+    except OverflowError:
+        refuse()
+        raise
+
+
+def refuse_non_finite(name: str, rows: Tensor) -> None:
+    step = _CHECKED_AT_ONCE // rows.shape[1] + 1
+    for start in range(0, len(rows), step):
+        if (row := first_non_finite_row(rows[start : start + step])) is not None:
+            raise ValueError(f"row {start + row} of {name} holds NaN or infinity") from None

@@ -81,9 +81,9 @@ def test_searching_in_parts_changes_nothing(monkeypatch, gallery):
     x, labels = clusters(classes=12)
     arguments = (x, labels.clamp(3, 10), *(clusters() if gallery else ()))
     whole = retrieval(*arguments, with_map=False)
-    monkeypatch.setattr(matches, "NEIGHBOURS_AT_ONCE", 30)
+    monkeypatch.setattr(matches, "DEEPEST_SEARCH", 1)
     assert retrieval(*arguments, with_map=False) == pytest.approx(whole)
-    monkeypatch.setattr(matches, "DEEPEST_SEARCH", 3)
+    monkeypatch.setattr(matches, "NEIGHBOURS_AT_ONCE", 30)
     assert retrieval(*arguments, with_map=False) == pytest.approx(whole)
 
 
@@ -93,8 +93,11 @@ def test_large_classes_with_many_ties(instruction_set, scale):
     (x, labels), (y, y_labels) = (clusters(count, 3, 20, grid=True) for count in (101, 2501))
     arguments = scale * x, labels, scale * y, y_labels
     groups = {"groups": torch.randint(4, (101,)), "gallery_groups": torch.randint(4, (2501,))}
+    expected = by_sorting(*arguments, **groups)
     with instruction_sets.forced(instruction_set):
-        assert retrieval(*arguments, **groups) == by_sorting(*arguments, **groups)
+        assert retrieval(*arguments, **groups) == expected
+        del expected.expected["map"], expected.expected["minp"]
+        assert retrieval(*arguments, **groups, with_map=False) == expected
 
 
 def test_agrees_with_pytorch_metric_learning_and_scikit_learn():

@@ -1,7 +1,8 @@
 // Routes each primitive to its kernels. This file is compiled once per instruction set.
 #include "api.h"
 
-#include "gallery_search.h"
+#include "corpus_neighbors.h"
+#include "corpus_ranks.h"
 #include "match_ranks.h"
 #include "neighbors.h"
 
@@ -30,7 +31,6 @@ void nearest(const Batch& batch, int64_t k, void* distances, int64_t* indices,
         indices[anchor * k + i] = neighbors[i].distance < kInfinity<double> ? neighbors[i].row : -1;
       }
     };
-    if (is_gallery(batch, k) && GallerySearch<T>(batch, k).run(pool, found)) return;
     if (is_thin(batch)) return require_finite(find_thin_neighbors<T>(batch, k, pool, found));
     const Points<T> points(batch, pool);
     require_finite(points.finite);
@@ -38,12 +38,33 @@ void nearest(const Batch& batch, int64_t k, void* distances, int64_t* indices,
   });
 }
 
-void match_ranks(const Batch& batch, const int64_t* groups, const int64_t* ref_groups, double* sums,
-                 const ThreadPool& pool) {
+void match_ranks(const Batch& batch, const int64_t* groups, const int64_t* ref_groups, bool whole,
+                 double* sums, const ThreadPool& pool) {
   with_points(batch, pool, [&](const auto& points) {
     require_finite(points.finite);
-    rank_matches(points, groups, ref_groups, sums);
+    rank_matches(points, groups, ref_groups, whole, sums);
   });
+}
+
+void scan_nearest(const Batch& batch, Layouts layouts, int64_t k, double* distances,
+                  int64_t* indices, const ThreadPool& pool) {
+  const bool doubles = layouts.refs.storage == Storage::kFloat64;
+  const bool as_floats = !doubles && layouts.rows.storage != Storage::kFloat64;
+  const auto scan = doubles ? scan_neighbors<double> : scan_neighbors<float>;
+  const int64_t step = queries_per_pass(batch, 2 * k);
+  for (int64_t first = 0; first < batch.row_count; first += step) {
+    const QueryBlock queries(batch, layouts.rows, first, std::min(step, batch.row_count - first));
+    scan(queries, layouts.refs, k, as_floats, distances + first * k, indices + first * k, pool);
+  }
+}
+
+void scan_match_ranks(const Batch& batch, Layouts layouts, const int64_t* groups,
+                      const int64_t* ref_groups, double* sums, const ThreadPool& pool) {
+  if (layouts.refs.storage == Storage::kFloat64) {
+    CorpusRanks<double>(batch, layouts, groups, ref_groups, pool).write(sums);
+  } else {
+    CorpusRanks<float>(batch, layouts, groups, ref_groups, pool).write(sums);
+  }
 }
 
 }  // namespace fastmine

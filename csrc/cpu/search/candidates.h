@@ -6,7 +6,13 @@
 
 namespace fastmine {
 
-// For the searches that leave the rows in the caller's order.
+// These three are for the searches that leave the rows in the caller's order.
+
+// The query's own row among the references, or −1.
+inline int64_t own_row(const Batch& batch, int64_t query) {
+  return !batch.refs ? query : batch.self_indices ? batch.self_indices[query] : -1;
+}
+
 inline bool share_a_label(const Batch& batch, int64_t query, int64_t ref) {
   if (!batch.labels) return false;
   const int64_t *ref_labels = batch.refs ? batch.ref_labels : batch.labels,
@@ -16,6 +22,17 @@ inline bool share_a_label(const Batch& batch, int64_t query, int64_t ref) {
   for (int64_t w = 0; w < words; ++w)
     shared |= batch.labels[query * words + w] & ref_labels[ref * words + w];
   return shared;
+}
+
+template <class Body>
+void each_sharing_a_label(const Batch& batch, int64_t query, Body body) {
+  int64_t ref = 0;
+  const int64_t* ref_labels = batch.refs ? batch.ref_labels : batch.labels;
+  for (; !batch.label_words && ref + kLanes<int64_t> <= batch.ref_count; ref += kLanes<int64_t>)
+    each_bit(bits(load(ref_labels + ref) == batch.labels[query]), [&](int bit) { body(ref + bit); });
+  for (; ref < batch.ref_count; ++ref) {
+    if (share_a_label(batch, query, ref)) body(ref);
+  }
 }
 
 // The batch's `beyond`, by the caller's row.

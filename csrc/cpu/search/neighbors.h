@@ -132,8 +132,7 @@ bool find_thin_neighbors(const Batch& batch, int64_t k, const ThreadPool& pool, 
     for (int64_t a = begin; a < end; ++a) {
       T* d = matrix + a * length;
       std::fill(d + batch.ref_count, d + length, kInfinity<T>);
-      const int64_t own = !batch.refs ? a : batch.self_indices ? batch.self_indices[a] : -1;
-      if (own >= 0) d[own] = kInfinity<T>;
+      if (const int64_t own = own_row(batch, a); own >= 0) d[own] = kInfinity<T>;
       for (int64_t j = 0; batch.labels && j < batch.ref_count; ++j) {
         if (share_a_label(batch, a, j)) d[j] = kInfinity<T>;
       }

@@ -12,6 +12,7 @@ from .metric import (
     nearest,
     softmax_sums,
 )
+from .scan import scan_match_ranks, scan_nearest, scans
 
 __all__ = [
     "classifier_scores",
@@ -23,6 +24,9 @@ __all__ = [
     "match_ranks",
     "nearest",
     "outer_product_norms",
+    "scan_match_ranks",
+    "scan_nearest",
+    "scans",
     "softmax_sums",
 ]
 

@@ -96,11 +96,13 @@ def nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Te
     return found.float(), indices
 
 
-def match_ranks(batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) -> Tensor:
+def match_ranks(
+    batch: Batch, groups: Tensor | None, ref_groups: Tensor | None, whole: bool = True
+) -> Tensor:
     sums = batch.rows.new_empty(batch.rows.shape[0], 5, dtype=torch.float64)
-    if _run("match_ranks", batch, groups, ref_groups, sums):
+    if _run("match_ranks", batch, groups, ref_groups, whole, sums):
         return sums
-    return match_ranks(_in_float64(batch), groups, ref_groups)
+    return match_ranks(_in_float64(batch), groups, ref_groups, whole)
 
 
 def distances(batch: Batch) -> Tensor:

@@ -157,7 +157,9 @@ def _scaled_bounds(beyond: Tensor, scale: Tensor, root: bool) -> Tensor:
     return scaled.masked_fill_((beyond < 0) & (scaled == 0), -torch.finfo(beyond.dtype).tiny)
 
 
-def match_ranks(batch: Batch, groups: Tensor | None, ref_groups: Tensor | None) -> Tensor:
+def match_ranks(
+    batch: Batch, groups: Tensor | None, ref_groups: Tensor | None, whole: bool = True
+) -> Tensor:
     with on_device(batch.rows):
         points, ref_count = prepared(batch), len(batch.references)
         sums = batch.rows.new_empty((len(batch.rows), 5), dtype=torch.float64)
