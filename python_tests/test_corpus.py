@@ -62,7 +62,7 @@ def test_the_filter_loses_no_neighbour(scanned, instruction_set, dot, shape):
     beyond = d.sort(1).values[:, 20].float()
     farther = d.where(d.float() > beyond[:, None], torch.inf)
     with instruction_sets.forced(instruction_set):
-        for count, k in [(1, 5), (2, 1), (7, 40), (70, 3)]:
+        for count, k in [(1, 5), (3, 1), (7, 40), (70, 3)]:
             options = {"k": k, "dot": dot, "self_indices": own[:count]}
             result = nearest_neighbors(y[own[:count]], y, **options)
             assert_is_a_sort(result, d[:count], has_exact_ties(shape))

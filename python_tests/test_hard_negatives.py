@@ -109,8 +109,8 @@ def test_the_bound_is_in_the_chosen_distance(backend, distance):
     ids=[
         "symmetric",
         "thin",
-        "gallery",
-        "unit gallery",
+        "scan",
+        "unit scan",
         "whole rows",
         "filter",
         "unit filter",
@@ -136,7 +136,7 @@ def test_each_cpu_kernel(instruction_set, shape, queries, k, distance):
         check(search, *arguments, None, exact_ties, **distance)
 
 
-@pytest.mark.parametrize("queries", [3, 30, 200], ids=["thin", "gallery", "filter"])
+@pytest.mark.parametrize("queries", [3, 30, 200], ids=["thin", "scan", "filter"])
 def test_each_cpu_kernel_reads_every_word_of_multi_hot_labels(queries):
     y, ref_labels = points("grid", 1601, 70), torch.rand(1601, 130) < 0.08
     x, labels = y[:queries], ref_labels[:queries].flip(0)
@@ -191,3 +191,21 @@ def test_on_a_device_without_kernels(lazy):
 def test_bad_input_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         nearest_neighbors(LINE, **options)
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets.supported())
+@pytest.mark.parametrize("classes", [None, 2, 200])
+@pytest.mark.parametrize("kind", ["right angles", "copies"])
+def test_crowds_of_ties(instruction_set, classes, kind):
+    """Rows that share no column tie, as do copies, of which some have one label throughout."""
+    labels = None if classes is None else torch.randint(classes, (1601,))
+    x = F.one_hot(torch.randint(500 if kind == "right angles" else 40, (1601,)), 500).float()
+    x[torch.rand(1601) < 0.2 * (kind == "copies")] = 0
+    if classes and kind == "copies":
+        labels[x[:, :20].any(1) | (~x.any(1) & (torch.arange(1601) < 1400))] = 0
+    d = x.sum(1, keepdim=True) + x.sum(1) - 2 * x @ x.T
+    d = d.fill_diagonal_(INF) if labels is None else d.masked_fill(labels[:, None] == labels, INF)
+    expected = d.argsort(dim=1, stable=True)
+    with instruction_sets.forced(instruction_set):
+        for k in (1, 2, 5):
+            assert nearest_neighbors(x, k=k, labels=labels)[1].equal(expected[:, :k])

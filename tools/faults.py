@@ -44,6 +44,12 @@ _TABLE = {
     },
     ("cpu", "test_hard_negatives.py"): {
         "search-beyond": ("search/candidates.h", "T(distance) > (", "T(distance) >= ("),
+        "search-copies": ("search/copies.h", "copies.pairs > k ||", "copies.pairs > 0 ||"),
+        "search-cut-ties": (
+            "search/shortlists.h",
+            "kHalfError) < cuts_[list]",
+            "kHalfError) < INT32_MAX",
+        ),
         "search-label-words": ("search/candidates.h", "shared |= ", "shared = "),
     },
     ("cpu", "test_corpus.py"): {

@@ -190,12 +190,11 @@ PYBIND11_MODULE(metric, module) {
                data_of<double>(found), data_of<int64_t>(indices));
   });
 
-  module.def("scan_match_ranks",
-             [](int threads, handle batch, handle groups, handle ref_groups, handle sums) {
-               return run(threads, Py_None, scan_match_ranks, to_batch(batch), to_layouts(batch),
-                          data_of<int64_t>(groups), data_of<int64_t>(ref_groups),
-                          data_of<double>(sums));
-             });
+  module.def("scan_match_ranks", [](int threads, handle batch, handle groups, handle ref_groups,
+                                    handle sums) {
+    return run(threads, Py_None, scan_match_ranks, to_batch(batch), to_layouts(batch),
+               data_of<int64_t>(groups), data_of<int64_t>(ref_groups), data_of<double>(sums));
+  });
 
   module.def("distances", [](int threads, handle batch, handle matrix) {
     return run(threads, Py_None, distances, to_batch(batch), data_of(matrix));

@@ -116,12 +116,25 @@ def threshold_for(batch: Batch, allowed: int, backend: str | None = None) -> tup
     # No pair lies between the last one that is accepted and the first impostor too many.
     last = int(np.flatnonzero(counts.same[:place] + counts.different[:place]).max(initial=0))
     taken, refused = as_distance([max(counts.start(last), 0), counts.start(place)], size).tolist()
-    if size == 4 and not np.finfo(np.float32).tiny < refused < np.inf:
+    exact = np.finfo(np.float32).tiny < refused < np.inf or (
+        refused == 0 and _zeros_are_exact(batch)
+    )
+    if size == 4 and not exact:
         # At the ends of float32's range, different distances round to one value.
         return threshold_for(batch._replace(rows=batch.rows.to(torch.float64)), allowed, backend)
     if refused == np.inf:
         raise OverflowError("the rows' squared lengths overflow float64")
     return threshold_between(taken, refused, f"f{size}"), int(counts.same[:place].sum())
+
+
+def _zeros_are_exact(batch: Batch) -> bool:
+    """Whether no value is so small that the square of a difference could underflow float32."""
+    for rows in batch.rows.split(BLOCK):
+        sizes = rows.float().abs()
+        unit = sizes.amax(1, keepdim=True) if batch.normalize else 1
+        if ((sizes > 0) & (sizes < 1e-10 * unit)).any():
+            return False
+    return True
 
 
 def _likely_range(batch: Batch, far: float, backend: str | None) -> tuple[int, int]:

@@ -53,6 +53,10 @@ struct Relations {
   bool labelled() const { return labels_; }
   bool multi_hot() const { return words_ > 0; }
   bool holds_row(int64_t slot) const { return slot < ref_count || slot >= first_anchor; }
+  // For two references' slots, with class numbers or with no labels.
+  bool same_class(int64_t slot, int64_t other) const {
+    return !ref_labels_ || ref_labels_[row_of[slot]] == ref_labels_[row_of[other]];
+  }
   // Anchors are numbered from 0 in slot order; this is the caller's row for one.
   int32_t anchor_row(int64_t anchor) const { return row_of[first_anchor + anchor]; }
 

@@ -29,7 +29,8 @@ void each_sharing_a_label(const Batch& batch, int64_t query, Body body) {
   int64_t ref = 0;
   const int64_t* ref_labels = batch.refs ? batch.ref_labels : batch.labels;
   for (; !batch.label_words && ref + kLanes<int64_t> <= batch.ref_count; ref += kLanes<int64_t>)
-    each_bit(bits(load(ref_labels + ref) == batch.labels[query]), [&](int bit) { body(ref + bit); });
+    each_bit(bits(load(ref_labels + ref) == batch.labels[query]),
+             [&](int bit) { body(ref + bit); });
   for (; ref < batch.ref_count; ++ref) {
     if (share_a_label(batch, query, ref)) body(ref);
   }

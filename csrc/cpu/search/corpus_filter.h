@@ -61,7 +61,8 @@ class CorpusFilter {
         }
         steps_[q] = own.step;
       }
-      transpose_to_panel<kFilterPanel>(rows.data(), stride, count, pairs_, panels_ + first * pairs_);
+      transpose_to_panel<kFilterPanel>(rows.data(), stride, count, pairs_,
+                                       panels_ + first * pairs_);
     });
   }
 
@@ -137,7 +138,8 @@ class CorpusFilter {
       const int64_t at = first + v * kInts;
       const Vec<float> scaled =
           fma(narrow<float>(products[v]), load(steps_ + at), load(bounds.slacks + at));
-      const Vec<float> value = fma(scaled, splat(-ref.step), term), level = load(bounds.levels + at);
+      const Vec<float> value = fma(scaled, splat(-ref.step), term),
+                       level = load(bounds.levels + at);
       found |= uint64_t{bits(Far ? value > level : value < level)} << (v * kInts);
     }
     return found;
@@ -150,7 +152,8 @@ class CorpusFilter {
   // Where a pair's |u − v|² lies.
   FASTMINE_INLINE Range range(int64_t query, const Rounded& ref, int32_t product) const {
     const double s = queries_[query].step, t = ref.step, moved = moved_ * (s + t);
-    const double length = std::sqrt(2 * std::fabs(queries_[query].term + ref.term - s * t * product));
+    const double length =
+        std::sqrt(2 * std::fabs(queries_[query].term + ref.term - s * t * product));
     return {(length - moved) * std::fabs(length - moved), (length + moved) * (length + moved)};
   }
 

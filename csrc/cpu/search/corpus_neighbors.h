@@ -22,8 +22,8 @@ void scan_neighbors(const QueryBlock& queries, Layout refs, int64_t k, bool as_f
   scan.run([&](const auto& pair, int) {
     const Neighbor candidate{pair.key(), pair.row, pair.row};
     const double distance = queries.distance(candidate.distance);
-    const bool admitted =
-        !beyond || beyond.admits(queries.first + pair.query, as_floats ? float(distance) : distance);
+    const bool admitted = !beyond || beyond.admits(queries.first + pair.query,
+                                                   as_floats ? float(distance) : distance);
     const std::lock_guard locked(locks[pair.query]);
     Neighbor* heap = heaps + pair.query * k;
     if (admitted && candidate < heap[0]) {

@@ -49,8 +49,8 @@ class CorpusScan {
     const Beyond<double> beyond(batch_);
     for (int64_t q = 0; filter_ && beyond && q < queries.count; ++q) {
       const int64_t row = queries.first + q;
-      filter_->set_nearest(near_, q, batch_.metric == Metric::kDot ? beyond[row]
-                                                                   : beyond.lengths(row).first);
+      filter_->set_nearest(near_, q,
+                           batch_.metric == Metric::kDot ? beyond[row] : beyond.lengths(row).first);
     }
   }
 
@@ -77,7 +77,7 @@ class CorpusScan {
 
  private:
   // For so few queries, measuring a row takes no longer than rounding it.
-  static constexpr int64_t kMostUnfiltered = 2;
+  static constexpr int64_t kMostUnfiltered = 3;
   static constexpr int64_t kMostGroup = 16 * kTileRows;
 
   struct Worker {
@@ -107,7 +107,8 @@ class CorpusScan {
       const Point<T> point = worker.refs.read(row);
       for (int64_t q = 0; q < queries_.count; ++q) {
         const Pair pair{*this, q, row, point};
-        if (pair.key() <= worker.farthest[q] && is_negative(q, row)) worker.farthest[q] = visit(pair);
+        if (pair.key() <= worker.farthest[q] && is_negative(q, row))
+          worker.farthest[q] = visit(pair);
       }
     }
   }
@@ -152,7 +153,8 @@ class CorpusScan {
           for (int r = 0; r < tile_rows; ++r) {
             const auto& ref = rounded[start + r];
             uint64_t out = filter_->ruled_out<vectors, true>(worker.far, first, ref, tile[r]);
-            if (batch_.beyond) out |= filter_->ruled_out<vectors, false>(near_, first, ref, tile[r]);
+            if (batch_.beyond)
+              out |= filter_->ruled_out<vectors, false>(near_, first, ref, tile[r]);
             possible[r] = ~out & ~uint64_t{0} >> (64 - count);
           }
         });
@@ -162,7 +164,8 @@ class CorpusScan {
             const int64_t q = first + bit;
             if (!is_negative(q, row)) return;
             const int32_t product = tile[r][bit / kInts][bit % kInts];
-            tighten(worker, q, visit({*this, q, row, points[start + r], rounded + start + r, product}));
+            tighten(worker, q,
+                    visit({*this, q, row, points[start + r], rounded + start + r, product}));
           });
         }
       }

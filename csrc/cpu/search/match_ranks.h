@@ -33,8 +33,8 @@ class MatchRanks {
   void write(double* sums) {
     const int64_t count = find_matches();
     const T nearest_negative = least(row_.to_negatives, row_.length);
-    const int64_t leading = count_if(to_matches_, row_.positives,
-                                     [&](Vec<T> d) { return d < nearest_negative; });
+    const int64_t leading =
+        count_if(to_matches_, row_.positives, [&](Vec<T> d) { return d < nearest_negative; });
     int64_t ranked = 0;
     if (leading < count) {
       const T reach = whole_ || count <= kFewMatches ? kLargest : reach_of_first(count);
@@ -59,7 +59,8 @@ class MatchRanks {
   template <class Test>
   static int64_t count_if(const T* values, int64_t count, Test test) {
     int64_t found = 0;
-    for (int64_t j = 0; j < count; j += kLanes<T>) found += std::popcount(bits(test(load(values + j))));
+    for (int64_t j = 0; j < count; j += kLanes<T>)
+      found += std::popcount(bits(test(load(values + j))));
     return found;
   }
 
@@ -70,7 +71,8 @@ class MatchRanks {
     std::copy_n(row_.to_positives.data(), row_.positives + kLanes<T>, to_matches_.data());
     int64_t count = row_.positives;
     for (int64_t p = 0; groups_ && p < row_.positives; ++p) {
-      const bool own = ref_groups_[row_of_positive(p)] == groups_[row_.points.anchor_row(row_.anchor)];
+      const bool own =
+          ref_groups_[row_of_positive(p)] == groups_[row_.points.anchor_row(row_.anchor)];
       to_matches_[p] = own ? kInfinity<T> : to_matches_[p], count -= own;
     }
     return count;

@@ -8,6 +8,8 @@
 
 namespace fastmine {
 
+constexpr int64_t kFewProducts = 1 << 18;
+
 // Whether keeping shortlists costs less than the filter saves on whole rows, in rough cycles.
 inline bool shortlists_pay(double k, double refs, double width) {
   return k * std::log2(1 + refs / k) * (50 + k) < refs * (width / 40 + 0.5);
@@ -82,7 +84,8 @@ void find_neighbors(const Points<T>& points, int64_t k, Beyond<T> beyond, Found 
   auto found_for = [&](int64_t anchor, const Neighbor* neighbors) {
     found(points.anchor_row(anchor), neighbors);
   };
-  if (k == 1 && !beyond) {
+  // Batch-hard's scan has no lists to keep up, which counts where an anchor has few products.
+  if (k == 1 && !beyond && points.ref_count * points.width <= kFewProducts) {
     const Buffer<Picks> picks = find_picks(points, kFarthest, kNearest, false);
     points.row_pool(count).run_ranges(
         count, points.rows_per_task(), [&](int64_t begin, int64_t end, int) {

@@ -9,7 +9,8 @@ namespace fastmine {
 template <class T>
 inline int64_t count_below(const T* sorted, int64_t count, T value) {
   int64_t first = 0;
-  for (; count > 1; count -= count / 2) first += (sorted[first + count / 2 - 1] < value) * (count / 2);
+  for (; count > 1; count -= count / 2)
+    first += (sorted[first + count / 2 - 1] < value) * (count / 2);
   return first + (count && sorted[first] < value);
 }
 

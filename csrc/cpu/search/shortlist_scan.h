@@ -6,6 +6,7 @@
 // Every anchor meets its references in a fixed order, whatever the number of threads.
 #pragma once
 
+#include "copies.h"
 #include "shortlists.h"
 
 namespace fastmine {
@@ -15,7 +16,11 @@ class ShortlistScan {
  public:
   ShortlistScan(const Points<T>& points, const Quantized& quantized, int64_t k,
                 Beyond<T> beyond = {})
-      : points_(points), quantized_(quantized), k_(k), beyond_(beyond) {}
+      : points_(points),
+        quantized_(quantized),
+        k_(k),
+        beyond_(beyond),
+        kept_(without_spare_copies(points, quantized, k)) {}
 
   // Calls found(anchor, k neighbours in order) for the queries that the filter can narrow down,
   // and returns the anchors of the rest.
@@ -61,7 +66,9 @@ class ShortlistScan {
     for (int r = 0; r < kTileRows; ++r) sample[r] = queries[r * (queries.size() / kTileRows) + r];
     Shortlists<T> lists(points_, quantized_, k_, beyond_, sample, kTileRows);
     scan<false>(lists, 0, kTileRows, 0, points_.ref_count);
-    return 2 * lists.given_up(0, kTileRows) > kTileRows;
+    int unresolved = 0;
+    for (int r = 0; r < kTileRows; ++r) unresolved += !lists.is_resolved(r);
+    return 2 * unresolved > kTileRows;
   }
 
   // A tile serves its rows and its columns. In round r, blocks whose numbers add up to r meet, so
@@ -73,12 +80,15 @@ class ShortlistScan {
       auto meet = [&](int64_t block, int) {
         const int64_t first = block * kBlock, slot = (round + blocks - block) % blocks * kBlock;
         const int64_t last = std::min(count, first + kBlock), end = std::min(count, slot + kBlock);
-        if (first < slot) scan<true>(lists, first, last, slot, end);
-        if (first == slot) scan<false>(lists, first, last, slot, end);
+        if (first < slot) scan<true>(lists, first, last, slot, end, round * kBlock);
+        if (first == slot) scan<false>(lists, first, last, slot, end, round * kBlock);
       };
       pool.run(blocks, meet, from + share * round, from + share * (round + 1));
     }
   }
+
+  // The bits of `kept_` from a slot to the end of its word.
+  uint64_t kept_from(int64_t slot) const { return kept_[slot / 64] >> slot % 64; }
 
   // Puts the half squares that are below a floor above every limit.
   template <class Floor>
@@ -88,8 +98,10 @@ class ShortlistScan {
   }
 
   // Offers the references in [begin, end) to the lists [first, last), and the reverse if `Mutual`.
+  // The lists have met `before` references already.
   template <bool Mutual>
-  void scan(Shortlists<T>& lists, int64_t first, int64_t last, int64_t begin, int64_t end) const {
+  void scan(Shortlists<T>& lists, int64_t first, int64_t last, int64_t begin, int64_t end,
+            int64_t before = 0) const {
     const int64_t count = last - first;
     const int32_t* rows[kBlock];
     int32_t row_half_squares[kBlock];
@@ -101,6 +113,7 @@ class ShortlistScan {
     const int32_t *limits = lists.limits, *floors = lists.floors;
     for (int64_t slot = begin; slot < end; slot += kFilterPanel) {
       if (!Mutual && lists.given_up(first, last) == count) return;
+      const int64_t met = before + slot - begin + kFilterPanel;
       for (int64_t top = 0; top < count; top += kTileRows) {
         FilterTile tile;
         quantized_.products(rows + top, slot, tile);
@@ -118,20 +131,22 @@ class ShortlistScan {
               for_columns |= uint64_t{bits(own <= load(limits + slot + v * kInts))} << (v * kInts);
             }
           }
-          each_bit(for_columns, [&](int bit) {
-            if (lists.negatives_among(slot + bit, first + r) & 1)
-              lists.template admit<Floored>(slot + bit, half_squares[bit], first + r);
-          });
+          if (for_columns && kept_from(first + r) & 1) {
+            each_bit(for_columns & lists.negatives_among(first + r, slot), [&](int bit) {
+              lists.template admit<Floored>(slot + bit, half_squares[bit], first + r, met);
+            });
+          }
           if (!bits(least <= limits[first + r])) continue;
           FASTMINE_UNROLL for (int v = 0; v < kFilterVectors; ++v) {
             const Ints half =
                 unless_below(load(half_squares + v * kInts), [&] { return floors[first + r]; });
             for_row |= uint64_t{bits(half <= limits[first + r])} << (v * kInts);
           }
-          each_bit(for_row & lists.negatives_among(first + r, slot), [&](int bit) {
-            if (half_squares[bit] <= limits[first + r])
-              lists.template admit<Floored>(first + r, half_squares[bit], slot + bit);
-          });
+          each_bit(for_row & kept_from(slot) & lists.negatives_among(first + r, slot),
+                   [&](int bit) {
+                     if (half_squares[bit] <= limits[first + r])
+                       lists.template admit<Floored>(first + r, half_squares[bit], slot + bit, met);
+                   });
         }
       }
     }
@@ -141,6 +156,7 @@ class ShortlistScan {
   const Quantized& quantized_;
   const int64_t k_;
   const Beyond<T> beyond_;
+  const Buffer<uint64_t> kept_;
 };
 
 }  // namespace fastmine

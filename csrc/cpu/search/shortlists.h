@@ -16,13 +16,16 @@ Neighbor measured(const Points<T>& points, int64_t anchor, int32_t slot, double 
 }
 
 // Past this many exact distances for one anchor, a whole row in floats is cheaper.
+inline int64_t refinement_budget(int64_t refs) { return 16 + refs / 16; }
 inline int64_t refinement_budget(const Relations& relations) {
-  return 16 + relations.ref_count / 16;
+  return refinement_budget(relations.ref_count);
 }
+
+constexpr int32_t kNoLimit = INT32_MAX - 1;
 
 struct Query {
   int32_t anchor;
-  int32_t limit = INT32_MAX - 1;  // a known bound on the half squares of its k nearest
+  int32_t limit = kNoLimit;  // a known bound on the half squares of its k nearest
 };
 
 template <class T>
@@ -42,7 +45,8 @@ class Shortlists {
         best_size_(round_up(k, kInts) + 1),
         best_(count * best_size_, INT32_MAX),
         entries_(count * capacity_),
-        counts_(count, {0, 0}) {
+        counts_(count, {0, 0}),
+        cuts_(count, INT32_MAX) {
     for (int64_t list = 0; list < count; ++list) {
       limits[list] = queries[list].limit;
       best_[list * best_size_] = INT32_MIN;
@@ -59,6 +63,12 @@ class Shortlists {
     return std::count(limits + first, limits + last, kGivenUp);
   }
 
+  // Whether a list that has met every reference holds its k nearest.
+  bool is_resolved(int64_t list) const {
+    return limits[list] != kGivenUp &&
+           quantized_.nearer_limit(kth_best(list), kHalfError) < cuts_[list];
+  }
+
   // A bit for each of a list's negatives among the 64 slots from `slot` on.
   FASTMINE_INLINE uint64_t negatives_among(int64_t list, int64_t slot) const {
     auto before = [&](int64_t end) {
@@ -70,9 +80,9 @@ class Shortlists {
            ~(before(own + 1) ^ before(own));
   }
 
-  // With `Floored`, `half` is at least the list's floor.
+  // With `Floored`, `half` is at least the list's floor. The list has met about `met` references.
   template <bool Floored>
-  FASTMINE_INLINE void admit(int64_t list, int32_t half, int32_t slot) {
+  FASTMINE_INLINE void admit(int64_t list, int32_t half, int32_t slot, int64_t met) {
     if (Floored && half <= ceilings_[list] && !measures_beyond(list, slot)) return;
     entries_[list * capacity_ + counts_[list].entries++] = {half, slot};
     // An insertion into the k smallest half squares, with no branch: each takes its left
@@ -82,13 +92,13 @@ class Shortlists {
       store(best + i + 1, vmin(vmax(load(best + i), splat(half)), load(best + i + 1)));
     }
     limits[list] = std::min(limits[list], quantized_.nearer_limit(best[k_], kHalfError));
-    if (counts_[list].entries == capacity_) make_room(list);
+    if (counts_[list].entries == capacity_) make_room(list, met);
   }
 
-  // Calls found(anchor, neighbours) and returns true, unless the list was given up.
+  // Calls found(anchor, neighbours) and returns true, if the list is resolved.
   template <class Found>
   bool finish(int64_t list, Found found) {
-    if (limits[list] == kGivenUp) return false;
+    if (!is_resolved(list)) return false;
     drop_excluded(list);
     found(anchor(list), refine(list).data());
     return true;
@@ -107,6 +117,8 @@ class Shortlists {
   struct Counts {
     int32_t entries, refinements;
   };
+
+  int32_t kth_best(int64_t list) const { return best_[list * best_size_ + k_]; }
 
   void drop_excluded(int64_t list) {
     Entry* entries = entries_ + list * capacity_;
@@ -146,10 +158,22 @@ class Shortlists {
     return neighbors;
   }
 
-  __attribute__((noinline)) void make_room(int64_t list) {
+  // Sparse rows meet crowds of ties, at a right angle, before their true neighbours. Passing over
+  // those ties is right if k nearer references turn up later.
+  void cut_off_ties(int64_t list) {
+    cuts_[list] = std::min(cuts_[list], quantized_.farther_limit(kth_best(list), kHalfError));
+    limits[list] = std::min(limits[list], cuts_[list] - 1);
+    drop_excluded(list);
+  }
+
+  __attribute__((noinline)) void make_room(int64_t list, int64_t met) {
     drop_excluded(list);
     Counts& counts = counts_[list];
-    if (counts.entries <= (k_ + capacity_) / 2 || !may_refine(list, counts.entries - k_)) return;
+    if (counts.entries <= (k_ + capacity_) / 2) return;
+    const int32_t spare = counts.entries - k_;
+    if (queries_[list].limit == kNoLimit && counts.refinements + spare > refinement_budget(met))
+      return cut_off_ties(list);
+    if (!may_refine(list, spare)) return;
     const Buffer<Neighbor> neighbors = refine(list);
     for (int64_t i = 0; i < k_; ++i)
       entries_[list * capacity_ + i] = {INT32_MIN, neighbors[i].slot};
@@ -165,6 +189,7 @@ class Shortlists {
   Buffer<int32_t> best_;  // for each list, a floor and then its smallest half squares in order
   Buffer<Entry> entries_;
   Buffer<Counts> counts_;
+  Buffer<int32_t> cuts_;  // from here up, a list has passed over references; see `cut_off_ties`
 };
 
 }  // namespace fastmine

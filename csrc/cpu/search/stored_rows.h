@@ -65,9 +65,8 @@ class QueryBlock {
       prefetch(point.x + i, 4096 / sizeof(T));
       return point.at(i, n);
     };
-    auto product = [&](int64_t i, int64_t n) FASTMINE_INLINE_LAMBDA {
-      return std::pair(load(u + i), v(i, n));
-    };
+    auto product = [&](int64_t i, int64_t n)
+                       FASTMINE_INLINE_LAMBDA { return std::pair(load(u + i), v(i, n)); };
     auto difference = [&](int64_t i, int64_t n)
                           FASTMINE_INLINE_LAMBDA { return load(u + i) - v(i, n); };
     const double key = batch.metric == Metric::kDot ? 0 - sum_products(batch.width, product)

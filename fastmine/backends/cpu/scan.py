@@ -13,7 +13,9 @@ from .instruction_sets import kernels
 # The other kernels copy the references, at up to 8 bytes a value. Among themselves, that lets rows
 # halve their products, and a copy ranks all of a row faster.
 MOST_COPIED = 2**26
-FEW_QUERIES = 128
+# For this many queries, copying would take much of the time. Fewer are measured directly anyway.
+FEW_QUERIES = range(17, 129)
+NARROWEST = 32
 
 
 def scans(batch: Batch, k: int | None) -> bool:
@@ -24,8 +26,11 @@ def scans(batch: Batch, k: int | None) -> bool:
         return False
     if batch.metric == "dot":  # no other kernel measures a product exactly
         return True
-    queries = len(batch.rows)
-    return batch.refs is not None and queries <= FEW_QUERIES and len(batch.refs) >= 256 * k
+    refs, (count, width) = batch.refs, batch.rows.shape
+    if refs is None or len(refs) < 256 * k or count >= FEW_QUERIES.stop:
+        return False
+    converted = refs.dtype != batch.rows.dtype or not refs.is_contiguous()
+    return converted or (count in FEW_QUERIES and width >= NARROWEST)
 
 
 def scan_nearest(batch: Batch, k: int, progress: Progress | None) -> tuple[Tensor, Tensor]:
