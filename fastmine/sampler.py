@@ -6,6 +6,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Sampler
 
+from .arguments.values import check_flag
+
 # Batches are drawn about this many rows at a time, which spreads the cost of numpy's calls.
 BLOCK_ROWS = 2**14
 
@@ -17,10 +19,15 @@ class IdentitySampler(Sampler[list[int]]):
     smaller than `batch_size` when the data cannot fill it. The `random_negatives` rows (a tenth
     of the batch by default) come from other identities, those with a single row included.
 
+    `exact=True` gives re-identification's P×K batches instead: `batch_size` ÷ `per_identity`
+    identities, with `per_identity` rows each. An identity that has too few repeats its rows.
+
     Batch number n depends only on the seed and n. Each pass over the sampler moves on to the next
     `batches` numbers; by default a pass draws about as many rows as there are. With `rank` and
     `world_size`, every rank draws the same batch and keeps its own share.
     """
+
+    exact = False  # also for a sampler that was pickled without it
 
     def __init__(
         self,
@@ -28,6 +35,7 @@ class IdentitySampler(Sampler[list[int]]):
         batch_size: int = 1800,
         per_identity: int = 40,
         *,
+        exact: bool = False,
         random_negatives: int | None = None,
         batches: int | None = None,
         seed: int = 0,
@@ -35,7 +43,9 @@ class IdentitySampler(Sampler[list[int]]):
         world_size: int = 1,
     ) -> None:
         labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
-        negatives = batch_size // 10 if random_negatives is None else random_negatives
+        check_flag("exact", exact)
+        usual = 0 if exact else batch_size // 10
+        negatives = usual if random_negatives is None else random_negatives
         if labels.ndim != 1:
             raise ValueError(f"labels has shape {labels.shape} but must have one entry a row")
         if not 2 <= per_identity < batch_size:
@@ -61,9 +71,11 @@ class IdentitySampler(Sampler[list[int]]):
                 "a triplet needs two identities, one of them with two samples, but labels has "
                 f"{len(self._counts)} identities, {len(self._paired)} with two samples or more"
             )
+        if exact:
+            _check_exact(batch_size, per_identity, negatives, len(self._counts))
         self._fewest = int(self._counts[self._paired].min())
         self.batch_size, self.per_identity = batch_size, per_identity
-        self.random_negatives = negatives
+        self.exact, self.random_negatives = exact, negatives
         self.seed, self.rank, self.world_size = seed, rank, world_size
         self.epoch = 0
         self._drawn: tuple[tuple[int, ...], np.ndarray, list[int]] | None = None
@@ -95,9 +107,27 @@ class IdentitySampler(Sampler[list[int]]):
         key = self.seed, block, self.batch_size, self.per_identity, self.random_negatives
         if (drawn := self._drawn) is None or drawn[0] != key:
             random = np.random.default_rng([self.seed, block])
-            drawn = self._drawn = key, *self._draw_batches(random, count)
+            draw = self._draw_exact_batches if self.exact else self._draw_batches
+            drawn = self._drawn = key, *draw(random, count)
         _, rows, starts = drawn
         return rows[starts[place] : starts[place + 1]]
+
+    def _draw_exact_batches(
+        self, random: np.random.Generator, count: int
+    ) -> tuple[np.ndarray, list[int]]:
+        """As `_draw_batches`, for P×K batches."""
+        total, each = len(self._counts), self.per_identity
+        people = self.batch_size // each
+        picks = _draw_distinct(random, np.full(count, total), np.full(count, people))
+        identities = random.permuted(picks.reshape(count, people) % total, axis=1).ravel()
+        sizes = self._counts[identities]
+        # Every row comes as often as all can, and then some distinct ones come once more.
+        extra = each % sizes
+        places = np.arange(each) % sizes[:, None]
+        drawn = _draw_distinct(random, sizes, extra) - np.repeat(sizes.cumsum() - sizes, extra)
+        places[np.arange(each) >= each - extra[:, None]] = drawn
+        rows = self._rows[self._starts[identities, None] + places].ravel()
+        return rows, list(range(0, len(rows) + 1, self.batch_size))
 
     def _draw_batches(
         self, random: np.random.Generator, count: int
@@ -132,6 +162,21 @@ class IdentitySampler(Sampler[list[int]]):
         places = np.empty(len(is_grouped), np.int64)
         places[is_grouped], places[~is_grouped] = grouped, negatives
         return self._rows[places % total], [0, *(filled + missing).cumsum().tolist()]
+
+
+def _check_exact(batch_size: int, per_identity: int, negatives: int, identities: int) -> None:
+    if negatives:
+        raise ValueError(f"random_negatives is {negatives}, but an exact batch has none")
+    if batch_size % per_identity:
+        raise ValueError(
+            f"batch_size is {batch_size}, but with exact=True it must be a multiple of "
+            f"per_identity, {per_identity}"
+        )
+    if identities < batch_size // per_identity:
+        raise ValueError(
+            f"an exact batch needs {batch_size // per_identity} identities, but labels has "
+            f"{identities}"
+        )
 
 
 def _draw_distinct(random: np.random.Generator, sizes: np.ndarray, takes: np.ndarray) -> np.ndarray:

@@ -67,6 +67,27 @@ def test_every_batch_has_a_triplet_and_no_row_twice(sizes, each, extra):
     assert len(counts) >= 2 and 2 <= counts.max() <= each
 
 
+@given(st.lists(st.integers(1, 9), min_size=3, max_size=9), st.integers(2, 6), st.integers(2, 4))
+def test_an_exact_batch_has_p_identities_of_k_rows_that_repeat_only_if_they_must(
+    sizes, each, people
+):
+    sizes = np.array([2, *sizes])
+    labels = np.random.default_rng(0).permutation(np.arange(len(sizes)).repeat(sizes))
+    sampler = IdentitySampler(labels, people * each, each, exact=True, batches=5)
+    for batch in sampler:
+        groups = np.reshape(batch, (people, each))
+        assert len(set(labels[groups[:, 0]])) == people
+        for rows in groups:
+            times = np.bincount(rows, minlength=len(labels))[labels == labels[rows[0]]]
+            assert times.sum() == each and times.max() - times.min() <= 1
+
+
+def test_exact_batches_draw_identities_and_their_rows_evenly():
+    labels = np.arange(4).repeat([1, 3, 4, 9])
+    drawn = np.concatenate(list(IdentitySampler(labels, 8, 4, exact=True, batches=4000)))
+    np.testing.assert_allclose(np.bincount(drawn), 8000 / np.bincount(labels)[labels], rtol=0.1)
+
+
 @pytest.mark.parametrize(
     ("labels", "options", "words"),
     [
@@ -76,6 +97,9 @@ def test_every_batch_has_a_triplet_and_no_row_twice(sizes, each, extra):
         ([[0, 1]], {}, "shape"),
         ([0, 0, 1], {"batch_size": 32}, "per_identity is 40"),
         ([0, 0, 1], {"rank": 1}, "rank is 1"),
+        ([0, 0, 1], {"exact": True}, "needs 45 identities, but labels has 2"),
+        ([0, 0, 1], {"exact": True, "batch_size": 81}, "a multiple of per_identity, 40"),
+        ([0, 0, 1], {"exact": True, "random_negatives": 3}, "an exact batch has none"),
     ],
 )
 def test_impossible_requests_are_named(labels, options, words):
