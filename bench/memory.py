@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 
@@ -21,3 +22,15 @@ def peak_megabytes(call: Callable[[], object]) -> float:
     before = _kilobytes("VmRSS")
     call()
     return max(0, _kilobytes("VmHWM") - before) * 1024 / 1e6
+
+
+def peak_private_megabytes(call: Callable[[], object]) -> float:
+    """The same without the pages of mapped files. Linux keeps no such peak, so it is sampled."""
+    ctypes.CDLL(None).malloc_trim(0)
+    samples = [_kilobytes("RssAnon")]
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(call)
+        while wait([running], timeout=0.002).not_done:
+            samples.append(_kilobytes("RssAnon"))
+        running.result()
+    return (max(samples) - samples[0]) * 1024 / 1e6

@@ -1,26 +1,31 @@
 """Times the metrics and the narrowed searches, and prints the tables.
 
-python -m bench.metrics [TABLE ...] [--case N ...]
+python -m bench.metrics [TABLE ...] [--case N ...] [--texts FILE]
 
-With --case, it prints only those rows of a table, counted from 0.
+With --case, it prints only those rows of a table, counted from 0. With --texts, a CSV file that has
+a `text` column, the table "faiss" searches a real model's embeddings instead of random rows.
 """
 
 import argparse
+import csv
 import functools
 import multiprocessing
+import tempfile
 import time
+from pathlib import Path
 
 import cpuinfo
+import faiss
 import numpy as np
 import torch
 from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
 
-from bench.memory import peak_megabytes
+from bench.memory import peak_megabytes, peak_private_megabytes
 from bench.report import figure, rows
 from bench.timing import keep_freed_memory, milliseconds
 from fastmine import nearest_neighbors
 from fastmine.backends.cpu import instruction_sets
-from fastmine.metrics import retrieval, verification
+from fastmine.metrics import ranking, retrieval, verification
 
 SECONDS = 0.5
 
@@ -74,10 +79,10 @@ def against_pml(classes, each):
     }
 
 
-def in_a_new_process(*case):
+def in_a_new_process(measure, *case):
     """The kernels keep some memory between calls, which would hide it from a later call."""
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(at_scale, case)
+        return pool.apply(measure, case)
 
 
 def at_scale(function, options, queries, classes, width):
@@ -118,7 +123,69 @@ def search(queries, references, width, k):
     }
 
 
+@functools.cache
+def token_embeddings(texts):
+    """MiniLM's output at each token of the texts: of any length, and far from isotropic."""
+    from sentence_transformers import SentenceTransformer
+
+    with texts.open(newline="", encoding="utf-8") as file:
+        lines = [row["text"] for row in csv.DictReader(file)]
+    model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    tokens = torch.cat(model.encode(lines, output_value="token_embeddings"))
+    return tokens[torch.randperm(len(tokens), generator=torch.Generator().manual_seed(0))]
+
+
+def against_faiss(queries, k, texts=None, references=200_000):
+    points = token_embeddings(texts) if texts else torch.randn(references + queries, 384)
+    x, y = points[:queries].numpy(), points[queries:][:references].numpy()
+    index = faiss.IndexFlatIP(384)
+    index.add(y)
+    calls = {
+        "fastmine": lambda: nearest_neighbors(x, y, k=k, dot=True),
+        "`IndexFlatIP`": lambda: index.search(x, k),
+    }
+    np.testing.assert_allclose(-calls["fastmine"]()[0], index.search(x, k)[0], rtol=1e-4)
+    ours, theirs = milliseconds(calls, SECONDS).values()
+    return {
+        "Dot products": f"{queries:,} in {len(y):,} × 384, k = {k}",
+        "fastmine": figure(ours),
+        "`IndexFlatIP`": figure(theirs),
+        "Speed-up": f"{theirs / ours:.1f}x",
+    }
+
+
+def in_a_map(name, count=2_000_000, queries=1000):
+    """Queries near rows of a float16 map, in classes of 20. The file's pages are not counted."""
+    with tempfile.NamedTemporaryFile() as file:
+        for _ in range(count // 10_000):
+            file.write(torch.randn(10_000, 384).half().numpy().tobytes())
+        file.flush()
+        corpus, labels = (
+            np.memmap(file, np.float16, "r", shape=(count, 384)),
+            np.arange(count) // 20,
+        )
+        x = (corpus[:queries] + np.random.default_rng(0).normal(size=(queries, 384))).astype("f4")
+        qrels = {row: {row: 1} for row in range(queries)}
+        call = {
+            "nearest_neighbors": lambda: nearest_neighbors(x, corpus, k=10, dot=True),
+            "ranking": lambda: ranking(x, corpus, qrels, cosine=True),
+            "retrieval": lambda: retrieval(x, labels[:queries], corpus, labels),
+        }[name]
+        started = time.perf_counter()
+        megabytes = peak_private_megabytes(call)
+    return {
+        f"{queries:,} queries in a map of {count:,} × 384": f"`{name}`",
+        "Seconds": figure(time.perf_counter() - started),
+        "Private MB": f"{megabytes:,.0f}",
+    }
+
+
 TABLES = {
+    "faiss": (against_faiss, [(1000, 10), (1000, 100), (1, 10)]),
+    "map": (
+        functools.partial(in_a_new_process, in_a_map),
+        [("nearest_neighbors",), ("ranking",), ("retrieval",)],
+    ),
     "sorting": (against_sorting, [(3368, 15_913, 512)]),
     "pml": (against_pml, [(100, 10), (10, 500), (1000, 10), (2500, 10)]),
     "search": (
@@ -133,7 +200,7 @@ TABLES = {
         ],
     ),
     "scale": (
-        in_a_new_process,
+        functools.partial(in_a_new_process, at_scale),
         [
             (retrieval, {}, 0, 10_000, 128),
             (retrieval, {"with_map": False}, 0, 10_000, 128),
@@ -149,6 +216,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
     parser.add_argument("--case", type=int, nargs="+")
+    parser.add_argument("--texts", type=Path)
     arguments = parser.parse_args()
     print(
         f"Measured on: {cpuinfo.get_cpu_info()['brand_raw']}, {torch.get_num_threads()} threads, "
@@ -157,6 +225,8 @@ def main():
     keep_freed_memory()
     for name in arguments.tables:
         measure, cases = TABLES[name]
+        if name == "faiss":
+            measure = functools.partial(measure, texts=arguments.texts)
         found = [measure(*cases[number]) for number in arguments.case or range(len(cases))]
         print(rows([list(found[0]), *(list(row.values()) for row in found)]) + "\n", flush=True)
 
