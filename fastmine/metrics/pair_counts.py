@@ -116,10 +116,8 @@ def threshold_for(batch: Batch, allowed: int, backend: str | None = None) -> tup
     # No pair lies between the last one that is accepted and the first impostor too many.
     last = int(np.flatnonzero(counts.same[:place] + counts.different[:place]).max(initial=0))
     taken, refused = as_distance([max(counts.start(last), 0), counts.start(place)], size).tolist()
-    exact = np.finfo(np.float32).tiny < refused < np.inf or (
-        refused == 0 and _zeros_are_exact(batch)
-    )
-    if size == 4 and not exact:
+    in_range = torch.finfo(torch.float32).tiny < refused < np.inf
+    if size == 4 and not (in_range or (refused == 0 and _zeros_are_exact(batch))):
         # At the ends of float32's range, different distances round to one value.
         return threshold_for(batch._replace(rows=batch.rows.to(torch.float64)), allowed, backend)
     if refused == np.inf:
