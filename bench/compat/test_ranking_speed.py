@@ -3,6 +3,7 @@
 MALLOC_ARENA_MAX=1 pytest -q -s bench/compat/test_ranking_speed.py
 """
 
+import functools
 import math
 
 import pytest
@@ -42,7 +43,9 @@ def by_hand(columns, directions=(), hardness_mode=None, hardness_strength=0):
         sums.append(among.masked_fill(own[:, :count], -math.inf).logsumexp(1))
     if "doc_to_doc" in directions:
         sums.append((SCALE * documents[0] @ pool.T).masked_fill(own, -math.inf).logsumexp(1))
-    return (torch.stack(sums).logsumexp(0) - SCALE * (queries * documents[0]).sum(1)).mean()
+    return (
+        functools.reduce(torch.logaddexp, sums) - SCALE * (queries * documents[0]).sum(1)
+    ).mean()
 
 
 def _columns(mode, count, width):
