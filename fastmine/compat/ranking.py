@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from ..arguments.batches import keyed_batch
-from ..backends.protocol import SoftmaxRule, working_type
+from ..backends.protocol import Batch, SoftmaxRule, working_type
 from ..extras import require
-from ..losses.similarity import similarity_loss
 from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 from ..ops.objective import Objective, Reduction
@@ -24,7 +22,8 @@ from .paths import Unfusable, parsed, plain_number
 
 util = require("sentence_transformers.util", "sentence-transformers")
 
-Costs = Callable[[Reduction], Tensor]
+Costs = Callable[[Reduction], Tensor]  # which may give the rows' costs for a sum too
+_STEEP = 1e3  # at this scale, a positive that is 1 above its offset costs exactly 0
 
 
 class Hardness(NamedTuple):
@@ -74,17 +73,16 @@ def ranking_loss(options: Any, columns: Sequence[Tensor]) -> Tensor:
     queries = of_all(columns[0]) if directions & {"query_to_query", "doc_to_query"} else None
 
     other_queries = queries if "query_to_query" in directions else None
-    to_documents = partial(_with_hardness, hardness) if any(hardness) else _on_kernel
-    parts: list[Costs] = [
-        partial(to_documents, step, step.queries, documents, others=other_queries)
-    ]
+    parts: list[Costs] = [partial(_on_kernel, step, step.queries, documents, others=other_queries)]
+    if any(hardness):
+        parts = [lambda _: _with_hardness(step, hardness, columns[1:], documents, other_queries)]
     if queries is not None and "doc_to_query" in directions:
         parts.append(partial(_on_kernel, step, step.positives, [queries]))
-    if "doc_to_doc" in directions:  # which is only ever joint
+    if "doc_to_doc" in directions:
         parts.append(lambda _: _among_documents(step, documents))
     if joint and len(parts) > 1:
         return torch.stack([part("none") for part in parts]).logsumexp(0).sum() / max(count, 1)
-    return torch.stack([part("sum") for part in parts]).mean() / max(count, 1)
+    return torch.stack([part("sum").sum() for part in parts]).mean() / max(count, 1)
 
 
 def _hardness(options: Any) -> Hardness:
@@ -122,57 +120,68 @@ def _on_kernel(
     return fused_loss(batch, Objective(rule, reduction))[0]
 
 
-def _own_keys(step: Step, columns: Sequence[Tensor], count: int) -> Tensor:
-    """Each row's place in the first `count` columns of a pool."""
-    places = step.places
-    return places[:, None] + len(columns[0]) * torch.arange(count, device=places.device)
-
-
 def _with_hardness(
-    hardness: Hardness,
     step: Step,
-    rows: Tensor,
-    columns: Sequence[Tensor],
-    reduction: Reduction,
-    others: Tensor | None,
+    hardness: Hardness,
+    own_columns: Sequence[Tensor],
+    documents: Sequence[Tensor],
+    other_queries: Tensor | None,
 ) -> Tensor:
-    """As `_on_kernel`, whose logits cannot have a part without a gradient."""
-    pool, scale = _pool(columns, others), _scale(step)
-    own_keys = _own_keys(step, columns, len(columns) + (others is not None))
-    strengths, own_strengths = scale.new_zeros(len(pool)), scale.new_zeros(own_keys.shape[1])
-    strengths[: len(columns) * len(columns[0])] = hardness.in_batch
-    own_strengths[1:] = hardness.own
-
-    def cost(s: Tensor, numbers: Tensor, scale: Tensor) -> Tensor:
-        keys, constant = own_keys[numbers], s.detach()
-        own = constant.gather(1, keys) * own_strengths
-        own[:, len(columns) :] = -math.inf
-        logits = (constant * strengths).scatter_(1, keys, own).addcmul_(s, scale)
-        return cross_entropy(logits, keys[:, 0], reduction="none")
-
-    return similarity_loss(cost, rows, pool, scale, normalize=step.normalize, reduction=reduction)
+    positive, *negatives = _own_similarities(step, own_columns)
+    logits = [step.scale * s + hardness.own * s.detach() for s in negatives]
+    logits.append(_of_other_rows(step, step.queries, documents, positive, hardness.in_batch))
+    if other_queries is not None:
+        logits.append(_of_other_rows(step, step.queries, [other_queries], positive))
+    excess = torch.stack(logits).logsumexp(0) - step.scale * positive
+    return excess.logaddexp(excess.new_zeros(()))
 
 
-def _among_documents(step: Step, columns: Sequence[Tensor]) -> Tensor:
-    """Each positive against the documents of the other rows."""
-    own_keys, scale = _own_keys(step, columns, len(columns)), _scale(step)
+def _among_documents(step: Step, documents: Sequence[Tensor]) -> Tensor:
+    (positive,) = _own_similarities(step, [step.positives])
+    return _of_other_rows(step, step.positives, documents, positive) - step.scale * positive
 
-    def cost(s: Tensor, numbers: Tensor, scale: Tensor) -> Tensor:
-        logits = s * scale
-        # Their shares of the sum are 0, so autograd need not copy the rows to hide them as well.
-        logits.detach().scatter_(1, own_keys[numbers], torch.finfo(s.dtype).min)
-        return logits.logsumexp(1)
 
-    pool = _pool(columns, None)
-    sums = similarity_loss(
-        cost, step.positives, pool, scale, normalize=step.normalize, reduction="none"
+def _of_other_rows(
+    step: Step, rows: Tensor, columns: Sequence[Tensor], positive: Tensor, strength: float = 0.0
+) -> Tensor:
+    """N, the log-sum-exp of each row's logits with all entries of the columns but its own.
+
+    The kernel gives softplus(N − offset), which is inverted. The offset is below every `positive`
+    similarity, so that underflows only where N is nothing beside the row's own pair.
+    """
+    pool, scale = _pool(columns, None), step.scale + strength
+    if strength:  # which is in the logits, but not in their gradients
+        share = step.scale / scale
+        share = share.detach().to(rows.device) if isinstance(share, Tensor) else share
+        rows, pool = (x.detach() + share * (x - x.detach()) for x in (rows, pool))
+    owners = torch.arange(len(columns[0]), device=pool.device).repeat(len(columns))
+    batch = Batch(rows, pool, step.places, owners, metric="dot", normalize=step.normalize)
+    offset: Any = -_largest(-positive)
+    # The own entries are the kernel's positives, whose offset is too low for them to cost anything.
+    reach: Any = 1.0
+    if not step.normalize:
+        reach = math.prod(_largest(_points(x.detach(), step).norm(dim=1)) for x in (rows, pool))
+    rule = SoftmaxRule(
+        "separate",
+        scale,
+        positive_scale=_STEEP,
+        positive_offset=-2 * reach - 1,
+        negative_offset=offset,
     )
-    return sums - scale * (_points(step.queries, step) * _points(step.positives, step)).sum(1)
+    soft = scale * fused_loss(batch, Objective(rule, "none"))[0]
+    soft = soft.clamp(min=torch.finfo(soft.dtype).tiny)
+    return soft + soft.neg().expm1().neg().log() + scale * offset
 
 
-def _scale(step: Step) -> Tensor:
-    scale = torch.as_tensor(step.scale, dtype=working_type(step.queries))
-    return scale.to(step.queries.device, non_blocking=True)
+def _largest(values: Tensor) -> Tensor:
+    """As a constant, and at least 0."""
+    return torch.cat([values.detach(), values.new_zeros(1)]).max()
+
+
+def _own_similarities(step: Step, columns: Sequence[Tensor]) -> list[Tensor]:
+    """Of each query with its own entry of each column."""
+    queries = _points(step.queries, step)
+    return [(queries * _points(column, step)).sum(1) for column in columns]
 
 
 def _points(rows: Tensor, step: Step) -> Tensor:

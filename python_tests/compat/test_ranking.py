@@ -114,6 +114,33 @@ def test_odd_rows_are_treated_as_by_the_kernels(options):
     assert value(queries, documents / 0).isnan()
 
 
+@pytest.mark.parametrize("options", [DIRECTIONS[3], EVERYTHING], ids=words)
+@pytest.mark.parametrize(
+    ("similarity", "scale", "noise"),
+    [
+        (util.cos_sim, 100, 9),
+        (util.cos_sim, 20, 0.3),
+        (util.dot_score, 1, 9),
+        (util.dot_score, 9, -1),
+    ],
+)
+def test_float32_holds_where_the_logits_are_far_apart(options, similarity, scale, noise):
+    queries, *others = (random_batch(12, 64, 1, seed)[0].float() for seed in range(3))
+    columns = [queries, *((queries + noise * other) * noise / abs(noise) for other in others)]
+
+    def outcome(library, dtype):
+        loss = build(library, PLAIN, scale=scale, similarity_fct=similarity, **options)
+        value, *gradients = value_and_gradients(
+            lambda *x: loss.compute_loss_from_embeddings(x, None), *(x.to(dtype) for x in columns)
+        )
+        return value, torch.cat(gradients)
+
+    for found, expected in zip(
+        outcome(ours, torch.float32), outcome(theirs, torch.float64), strict=True
+    ):
+        assert (found - expected).norm() <= 1e-4 * expected.norm()
+
+
 @each_loss
 def test_another_similarity_runs_the_original_and_says_why(name):
     fused, reason = compare(name, {"similarity_fct": util.manhattan_sim})
