@@ -174,8 +174,8 @@ def _of_other_rows(
 
 
 def _largest(values: Tensor) -> Tensor:
-    """As a constant, and at least 0."""
-    return torch.cat([values.detach(), values.new_zeros(1)]).max()
+    """Of the finite ones, as a constant, and at least 0."""
+    return torch.cat([values.detach().nan_to_num(0, 0, 0), values.new_zeros(1)]).max()
 
 
 def _own_similarities(step: Step, columns: Sequence[Tensor]) -> list[Tensor]:
