@@ -1,0 +1,152 @@
+"""What one rank's classes add to each row's softmax, as one differentiable operation.
+
+The classes are taken a block at a time, in both passes, so that nothing but the weight's gradient
+is as large as the weight.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..backends.chunked.negatives import NegativeSums, Pushes, negative_gradients, negative_sums
+from ..backends.chunked.products import without_autocast
+from ..backends.chunked.stripes import add_rows
+from ..backends.protocol import Batch, Request, SoftmaxRule, sums_type, working_type
+from ..ops.recording import asks_low_precision
+from .totals import unit_rows
+
+# The rows of the weight in a block. A CPU's stay in its cache, and a GPU's hide their launches.
+CPU_BLOCK, GPU_BLOCK = 2**12, 2**16
+
+
+class ShardSums(NamedTuple):
+    """For each row. These are all that travels back to its owner."""
+
+    largest: Tensor  # as in `NegativeSums`
+    log_sum: Tensor
+    total: Tensor
+    count: Tensor  # of negatives
+    distance: Tensor  # 1 − s for the row's own class, or 0 if that is on another rank
+
+
+class _Shard(NamedTuple):
+    labels: Tensor  # places among the classes in use; −1 for a class that is elsewhere
+    used: Tensor | None  # the classes in use, in order, unless all are
+    rule: SoftmaxRule
+    low_precision: bool
+    ranks: int
+
+
+def shard_sums(
+    rows: Tensor, labels: Tensor, weight: Tensor, rule: SoftmaxRule, sample: float, ranks: int
+) -> ShardSums:
+    """`weight` is C×K×D, `labels` count from its first class, and the rule's scale is a tensor.
+
+    The weight's gradient is divided by `ranks`, in place of the averaging that it never gets.
+    """
+    is_here = (labels >= 0) & (labels < len(weight))
+    labels = labels.where(is_here, -1)
+    used = _sampled(labels, len(weight), sample) if sample < 1 and len(weight) else None
+    if used is not None:
+        labels = torch.searchsorted(used, labels).where(is_here, -1)
+    shard = _Shard(labels, used, rule, asks_low_precision(rows, weight), ranks)
+    largest, log_sum, total, centres = _Negatives.apply(rows, weight, rule.scale, shard)
+
+    u, v = unit_rows(rows)[:, None], unit_rows(centres)
+    distances = ((u - v).square().sum(2) / 2).where(u.any(2) & v.any(2), 1)
+    count = len(weight if used is None else used) - is_here.to(total.dtype)
+    return ShardSums(largest, log_sum, total, count, distances.min(1).values * is_here)
+
+
+def _sampled(labels: Tensor, classes: int, share: float) -> Tensor:
+    """As in Partial FC: the batch's classes, and random others until they are that share."""
+    priorities = torch.rand(1 + classes, device=labels.device).index_fill_(0, labels + 1, 2)[1:]
+    count = max(int(share * classes), int((priorities == 2).sum()), 1)
+    return priorities.topk(count, sorted=False).indices.sort().values
+
+
+def _blocks(rows: Tensor, weight: Tensor, shard: _Shard) -> Iterator[tuple[slice | Tensor, Batch]]:
+    """Each block's classes, and the rows set against them."""
+    dtype = torch.promote_types(rows.dtype, weight.dtype)
+    step = max((CPU_BLOCK if rows.is_cpu else GPU_BLOCK) // weight.shape[1], 1)
+    batch = Batch(rows.to(dtype), metric="dot", normalize=True, low_precision=shard.low_precision)
+    for first in range(0, len(weight if shard.used is None else shard.used), step):
+        if not len(rows):
+            return
+        places = slice(first, first + step)
+        classes = places if shard.used is None else shard.used[places]
+        refs = weight[classes].transpose(0, 1).flatten(0, 1).to(dtype)
+        yield classes, batch._replace(refs=refs, labels=shard.labels - first)
+
+
+def _own_classes(shard: _Shard) -> Tensor:
+    """Any class stands in for one that is elsewhere."""
+    places = shard.labels.clamp(min=0)
+    return places if shard.used is None else shard.used[places]
+
+
+def _rule(shard: _Shard, rows: Tensor, weight: Tensor, scale: Tensor) -> SoftmaxRule:
+    dtype = torch.promote_types(working_type(rows), weight.dtype)
+    numbers: Any = {"scale": scale.to(dtype), "sub_centers": weight.shape[1]}
+    return SoftmaxRule(smoothing=shard.rule.smoothing, **numbers)
+
+
+class _Negatives(torch.autograd.Function):
+    """Also picks the rows' own classes, since autograd would give that a second whole gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, scale: Tensor, shard: _Shard
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        rule = _rule(shard, rows, weight, scale)
+        none = rows.new_full((len(rows),), -math.inf, dtype=sums_type(rows.device))
+        sums = NegativeSums(none, none.clone(), torch.zeros_like(none))
+        with without_autocast(rows.device):
+            for _, batch in _blocks(rows.detach(), weight.detach(), shard):
+                block = negative_sums(batch, rule)
+                sums = NegativeSums(
+                    largest=sums.largest.maximum(block.largest),
+                    log_sum=sums.log_sum.logaddexp(block.log_sum),
+                    total=sums.total + block.total,
+                )
+        ctx.shard = shard
+        ctx.save_for_backward(rows, weight, scale, sums.largest, sums.log_sum)
+        ctx.mark_non_differentiable(sums.largest)
+        if not len(weight):
+            return *sums, weight.new_zeros(len(rows), *weight.shape[1:])
+        return *sums, weight[_own_classes(shard)]
+
+    @staticmethod
+    @once_differentiable
+    def backward(
+        ctx: Any, _: Tensor, by_log_sum: Tensor, by_total: Tensor, by_centres: Tensor
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+        rows, weight, scale, largest, log_sum = (x.detach() for x in ctx.saved_tensors)
+        _, for_weight, for_scale, _ = ctx.needs_input_grad
+        shard, rule = ctx.shard, _rule(ctx.shard, rows, weight, scale)
+        is_alone = largest == -math.inf
+        top_share = (rule.scale * largest - log_sum).exp().masked_fill(is_alone, 0)
+        largest = largest.masked_fill(is_alone, 0)
+        pushes = Pushes(
+            largest, by_log_sum * top_share * scale / shard.ranks, by_total / shard.ranks
+        )
+        request = Request(grad=True, ref_grad=for_weight, slopes=for_scale)
+
+        grad, gaps = torch.zeros_like(rows, dtype=working_type(rows)), torch.zeros_like(largest)
+        weight_grad = torch.zeros_like(weight) if for_weight else None
+        with without_autocast(rows.device):
+            for classes, batch in _blocks(rows, weight, shard):
+                block = negative_gradients(batch, rule, pushes, request)
+                grad += block.grad
+                gaps += block.gaps
+                if weight_grad is not None and block.ref_grad is not None:
+                    by_class = block.ref_grad.unflatten(0, (weight.shape[1], -1)).transpose(0, 1)
+                    weight_grad[classes] = by_class.to(weight.dtype)
+        if weight_grad is not None and len(weight):
+            add_rows(weight_grad, _own_classes(shard), by_centres / shard.ranks)
+        slope = (by_log_sum * (largest + top_share * gaps / scale)).sum() if for_scale else None
+        return grad.mul_(shard.ranks), weight_grad, slope, None
