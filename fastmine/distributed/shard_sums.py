@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..backends.chunked.negatives import NegativeSums, Pushes, negative_gradients, negative_sums
+from ..backends.chunked import negatives
+from ..backends.chunked.negatives import NegativeSums, Upstream
 from ..backends.chunked.products import without_autocast
 from ..backends.chunked.stripes import add_rows
 from ..backends.protocol import Batch, Request, SoftmaxRule, sums_type, working_type
+from ..ops.objective import Objective
 from ..ops.recording import asks_low_precision
+from . import cpu_negatives
 from .totals import unit_rows
 
 # The rows of the weight in a block. A CPU's stay in its cache, and a GPU's hide their launches.
-CPU_BLOCK, GPU_BLOCK = 2**12, 2**16
+CPU_BLOCK, GPU_BLOCK = 2**13, 2**16
+_MOST_BLOCKS = 32  # as each row's sums over each are kept
 
 
 class ShardSums(NamedTuple):
@@ -37,12 +41,13 @@ class _Shard(NamedTuple):
     labels: Tensor  # places among the classes in use; −1 for a class that is elsewhere
     used: Tensor | None  # the classes in use, in order, unless all are
     rule: SoftmaxRule
+    passes: Any  # the module that has `negative_sums` and `negative_gradients`
     low_precision: bool
     ranks: int
 
 
 def shard_sums(
-    rows: Tensor, labels: Tensor, weight: Tensor, rule: SoftmaxRule, sample: float, ranks: int
+    rows: Tensor, labels: Tensor, weight: Tensor, objective: Objective, sample: float, ranks: int
 ) -> ShardSums:
     """`weight` is C×K×D, `labels` count from its first class, and the rule's scale is a tensor.
 
@@ -53,7 +58,11 @@ def shard_sums(
     used = _sampled(labels, len(weight), sample) if sample < 1 and len(weight) else None
     if used is not None:
         labels = torch.searchsorted(used, labels).where(is_here, -1)
-    shard = _Shard(labels, used, rule, asks_low_precision(rows, weight), ranks)
+    rule = objective.rule
+    assert isinstance(rule, SoftmaxRule)
+    is_plain = not rule.smoothing and weight.shape[1] == 1
+    passes = cpu_negatives if rows.is_cpu and is_plain and objective.backend is None else negatives
+    shard = _Shard(labels, used, rule, passes, asks_low_precision(rows, weight), ranks)
     largest, log_sum, total, centres = _Negatives.apply(rows, weight, rule.scale, shard)
 
     u, v = unit_rows(rows)[:, None], unit_rows(centres)
@@ -72,11 +81,11 @@ def _sampled(labels: Tensor, classes: int, share: float) -> Tensor:
 def _blocks(rows: Tensor, weight: Tensor, shard: _Shard) -> Iterator[tuple[slice | Tensor, Batch]]:
     """Each block's classes, and the rows set against them."""
     dtype = torch.promote_types(rows.dtype, weight.dtype)
-    step = max((CPU_BLOCK if rows.is_cpu else GPU_BLOCK) // weight.shape[1], 1)
+    count = len(weight if shard.used is None else shard.used)
+    step = (CPU_BLOCK if rows.is_cpu else GPU_BLOCK) // weight.shape[1]
+    step = max(step, count // _MOST_BLOCKS + 1)
     batch = Batch(rows.to(dtype), metric="dot", normalize=True, low_precision=shard.low_precision)
-    for first in range(0, len(weight if shard.used is None else shard.used), step):
-        if not len(rows):
-            return
+    for first in range(0, count if len(rows) else 0, step):
         places = slice(first, first + step)
         classes = places if shard.used is None else shard.used[places]
         refs = weight[classes].transpose(0, 1).flatten(0, 1).to(dtype)
@@ -104,17 +113,17 @@ class _Negatives(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         rule = _rule(shard, rows, weight, scale)
         none = rows.new_full((len(rows),), -math.inf, dtype=sums_type(rows.device))
-        sums = NegativeSums(none, none.clone(), torch.zeros_like(none))
+        sums, ctx.blocks = NegativeSums(none, none.clone(), torch.zeros_like(none)), []
         with without_autocast(rows.device):
             for _, batch in _blocks(rows.detach(), weight.detach(), shard):
-                block = negative_sums(batch, rule)
+                ctx.blocks.append(block := shard.passes.negative_sums(batch, rule))
                 sums = NegativeSums(
                     largest=sums.largest.maximum(block.largest),
                     log_sum=sums.log_sum.logaddexp(block.log_sum),
                     total=sums.total + block.total,
                 )
         ctx.shard = shard
-        ctx.save_for_backward(rows, weight, scale, sums.largest, sums.log_sum)
+        ctx.save_for_backward(rows, weight, scale, sums.log_sum)
         ctx.mark_non_differentiable(sums.largest)
         if not len(weight):
             return *sums, weight.new_zeros(len(rows), *weight.shape[1:])
@@ -125,28 +134,24 @@ class _Negatives(torch.autograd.Function):
     def backward(
         ctx: Any, _: Tensor, by_log_sum: Tensor, by_total: Tensor, by_centres: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
-        rows, weight, scale, largest, log_sum = (x.detach() for x in ctx.saved_tensors)
+        rows, weight, scale, log_sum = (x.detach() for x in ctx.saved_tensors)
         _, for_weight, for_scale, _ = ctx.needs_input_grad
         shard, rule = ctx.shard, _rule(ctx.shard, rows, weight, scale)
-        is_alone = largest == -math.inf
-        top_share = (rule.scale * largest - log_sum).exp().masked_fill(is_alone, 0)
-        largest = largest.masked_fill(is_alone, 0)
-        pushes = Pushes(
-            largest, by_log_sum * top_share * scale / shard.ranks, by_total / shard.ranks
-        )
         request = Request(grad=True, ref_grad=for_weight, slopes=for_scale)
-
-        grad, gaps = torch.zeros_like(rows, dtype=working_type(rows)), torch.zeros_like(largest)
+        grad, slope = torch.zeros_like(rows, dtype=working_type(rows)), torch.zeros_like(scale)
         weight_grad = torch.zeros_like(weight) if for_weight else None
         with without_autocast(rows.device):
-            for classes, batch in _blocks(rows, weight, shard):
-                block = negative_gradients(batch, rule, pushes, request)
+            for (classes, batch), sums in zip(
+                _blocks(rows, weight, shard), ctx.blocks, strict=True
+            ):
+                share = (sums.log_sum - log_sum).exp().masked_fill(log_sum == -math.inf, 0)
+                upstream = Upstream(by_log_sum * share / shard.ranks, by_total / shard.ranks)
+                block = shard.passes.negative_gradients(batch, rule, sums, upstream, request)
                 grad += block.grad
-                gaps += block.gaps
-                if weight_grad is not None and block.ref_grad is not None:
+                slope += block.slope
+                if weight_grad is not None:
                     by_class = block.ref_grad.unflatten(0, (weight.shape[1], -1)).transpose(0, 1)
                     weight_grad[classes] = by_class.to(weight.dtype)
         if weight_grad is not None and len(weight):
             add_rows(weight_grad, _own_classes(shard), by_centres / shard.ranks)
-        slope = (by_log_sum * (largest + top_share * gaps / scale)).sum() if for_scale else None
-        return grad.mul_(shard.ranks), weight_grad, slope, None
+        return grad.mul_(shard.ranks), weight_grad, slope * shard.ranks if for_scale else None, None

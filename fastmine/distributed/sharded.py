@@ -24,6 +24,8 @@ from .placement import keep_from_ddp, new_weight, own_classes, own_rows
 from .shard_sums import ShardSums, shard_sums
 from .totals import whole_loss
 
+_BACKENDS = None, "chunked"
+
 
 class ShardedClassifierLoss(nn.Module):
     """`ArcFaceLoss` or `CosFaceLoss`, of whose classes each rank of `group` holds a part.
@@ -63,6 +65,7 @@ class ShardedClassifierLoss(nn.Module):
         for name in self._option_names:
             setattr(self, name, getattr(one_class, name))
         self._checked_sample()
+        check_choice("backend", self.backend, _BACKENDS)
         self.classes = own_classes(check_count("num_classes", num_classes), group)
         shape = num_classes, *one_class.weight.shape[1:]
         self.weight = new_weight(shape, self.classes, group, device)
@@ -83,7 +86,6 @@ class ShardedClassifierLoss(nn.Module):
         return ", ".join([self.loss.__name__, *(f"{n}={getattr(self, n)!r}" for n in shown)])
 
     def _checked_sample(self) -> float:
-        check_choice("backend", self.backend, (None, "chunked"))
         if not 0 < check_number("sample", self.sample, "finite") <= 1:
             raise ValueError(f"sample must be above 0 and at most 1, not {self.sample}")
         return self.sample if self.training else 1.0
@@ -99,6 +101,7 @@ class ShardedClassifierLoss(nn.Module):
                 )
             own = {name: getattr(self, name) for name in self._option_names}
             options = self.loss.parse(**own | changes)
+            check_choice("backend", options.objective.backend, _BACKENDS)
             # The checks need only the whole weight's shape.
             whole = weight.new_zeros(()).expand(classes, width)
             batch, objective = options.bind_classes(embeddings, labels, whole)
@@ -121,7 +124,7 @@ class ShardedClassifierLoss(nn.Module):
             shares.gather(embeddings),
             shares.gather(batch.labels.long()) - self.classes.start,
             weight if weight.dim() == 3 else weight[:, None],
-            rule,
+            objective._replace(rule=rule),
             sample,
             world_size(self.group),
         )

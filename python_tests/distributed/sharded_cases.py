@@ -1,5 +1,6 @@
 """`ShardedClassifierLoss`. Every rank runs each `check_` function, as does a lone process."""
 
+import contextlib
 import copy
 import itertools
 from unittest import mock
@@ -51,6 +52,8 @@ def compare_head(shared, alone, x, labels, sizes, tolerance=1e-9):
 def check_every_option_with_uneven_shards():
     variants = [
         {"margin": learnt(0.3), "scale": learnt(9.0)},
+        {"scale": learnt(0.01), "reduction": "none"},
+        {"scale": learnt(9.0), "backend": "chunked"},
         {"sub_centers": 3, "reduction": "none"},
         {"label_smoothing": 0.2, "reduction": "sum"},
         {"sub_centers": 2, "label_smoothing": 0.1, "scale": learnt(30.0)},
@@ -82,9 +85,10 @@ def check_single_precision_on_spread_and_collapsed_rows():
     rows, labels = own(SIZES[ranks()][0]), torch.randint(50, (ROWS,))
     schemes = [(tensor_cores.emulated, False, 1e-4), (tensor_cores.emulated, True, 1e-2)]
     for noise, (products, is_half, tolerance) in itertools.product(
-        (1.0, 1e-3), [(mock.MagicMock, False, 1e-4), *schemes]
+        (1.0, 1e-3), [(contextlib.nullcontext, False, 1e-4), *schemes]
     ):
-        head = ShardedClassifierLoss(ArcFaceLoss, 50, 12, sub_centers=2 if is_half else 1)
+        backend = "chunked" if products is tensor_cores.emulated else None
+        head = ShardedClassifierLoss(ArcFaceLoss, 50, 12, sub_centers=1 + is_half, backend=backend)
         x = torch.randn(ROWS, 12) * noise + (noise < 1)
         head.weight.detach().mul_(noise).add_(noise < 1)
         ours, theirs, weight = leaf(x[rows]), leaf(x.double()), leaf(whole(head.weight).double())

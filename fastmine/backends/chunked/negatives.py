@@ -15,6 +15,7 @@ from ..protocol import Batch, Request, SoftmaxRule, sums_type
 from .fusion import fused
 from .points import frames_of
 from .products import Precision, precision_for
+from .row_sums import unstacked
 from .stripes import Columns, Stripe, Stripes, Weights
 from .targets import LOWEST, to_nearest_centres
 
@@ -27,18 +28,25 @@ class NegativeSums(NamedTuple):
     total: Tensor  # of s
 
 
-class Pushes(NamedTuple):
-    """For each row, ∂cost/∂s = rate·exp(scale·(s − largest)) + even."""
+class Upstream(NamedTuple):
+    """The cost's derivatives by each row's sums over this block."""
 
-    largest: Tensor
-    rate: Tensor
-    even: Tensor
+    log_sum: Tensor
+    total: Tensor  # 0 without smoothing
 
 
 class NegativeGradients(NamedTuple):
     grad: Tensor
     ref_grad: Tensor | None
-    gaps: Tensor  # each row's Σ z·exp(z), with z = scale·(s − largest), if `slopes` were asked for
+    slope: Tensor  # by the scale, if `slopes` were asked for
+
+
+class _Pushes(NamedTuple):
+    """For each row, ∂cost/∂s = rate·exp(scale·(s − largest)) + even."""
+
+    largest: Tensor
+    rate: Tensor
+    even: Tensor
 
 
 class _Block(NamedTuple):
@@ -54,13 +62,17 @@ def negative_sums(batch: Batch, rule: SoftmaxRule) -> NegativeSums:
     for part in stripes:
         stripe, block = stripes.stripe(part), _block(batch, rule, part)
         found.append(_sums_pass(stripes.product(stripe), stripe, stripes.columns, block))
-    sums = NegativeSums(*torch.cat(found, 1))
+    sums = NegativeSums(*unstacked(torch.cat(found, 1)))
     return sums._replace(log_sum=sums.log_sum.where(stripes.is_finite, math.nan))
 
 
 def negative_gradients(
-    batch: Batch, rule: SoftmaxRule, pushes: Pushes, request: Request
+    batch: Batch, rule: SoftmaxRule, sums: NegativeSums, upstream: Upstream, request: Request
 ) -> NegativeGradients:
+    is_alone = sums.largest == -math.inf
+    top_share = (rule.scale * sums.largest - sums.log_sum).exp().masked_fill(is_alone, 0)
+    largest = sums.largest.masked_fill(is_alone, 0)
+    pushes = _Pushes(largest, upstream.log_sum * top_share * rule.scale, upstream.total)
     stripes, grads, gaps = _stripes(batch, request.ref_grad), [], []
     for part in stripes:
         stripe, block = stripes.stripe(part), _block(batch, rule, part)
@@ -69,7 +81,7 @@ def negative_gradients(
             stripe,
             stripes.columns,
             block,
-            Pushes(*(x[part] for x in pushes)),
+            _Pushes(*(x[part] for x in pushes)),
             rule.smoothing > 0,
             request.slopes,
             stripes.precision,
@@ -78,7 +90,8 @@ def negative_gradients(
         gaps.append(own_gaps)
         del weights
     ref_grad = stripes.ref_gradient() if request.ref_grad else None
-    return NegativeGradients(torch.cat(grads), ref_grad, torch.cat(gaps))
+    mean = largest + top_share * torch.cat(gaps) / rule.scale  # of s, under the softmax
+    return NegativeGradients(torch.cat(grads), ref_grad, (upstream.log_sum * mean).sum())
 
 
 def _stripes(batch: Batch, ref_grad: bool) -> Stripes:
@@ -125,7 +138,7 @@ def _weights_pass(
     stripe: Stripe,
     columns: Columns,
     block: _Block,
-    pushes: Pushes,
+    pushes: _Pushes,
     is_smoothing: bool,
     slopes: bool,
     precision: Precision,
@@ -137,7 +150,7 @@ def _weights_pass(
     gaps = nearest - top[:, None] if block.sub_centers > 1 else s.sub_(top[:, None])
     gaps = gaps.mul_(block.scale).clamp_(LOWEST[s.dtype], 0)
     weights = _fill_targets(gaps.exp() if slopes else gaps.exp_(), block, 0)
-    mean_gaps = (weights * gaps).sum(1) if slopes else torch.zeros_like(top)
+    weighted_gaps = (weights * gaps).sum(1) if slopes else torch.zeros_like(top)
     if is_smoothing:
         weights.mul_(factors[:, None])[:, : block.classes].add_(pushes.even.to(s.dtype)[:, None])
         weights, factors = _fill_targets(weights, block, 0), torch.ones_like(factors)
@@ -145,4 +158,4 @@ def _weights_pass(
     if block.sub_centers > 1:
         weights = to_nearest_centres(weights, centres, nearest, product.shape[1])
     rounding = Weights.of if is_smoothing else Weights.of_shares
-    return rounding(weights, factors, totals, precision), mean_gaps
+    return rounding(weights, factors, totals, precision), weighted_gaps
