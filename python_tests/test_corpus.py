@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fastmine import nearest_neighbors
 from fastmine.backends.cpu import instruction_sets, scan
-from fastmine.metrics import retrieval
+from fastmine.metrics import matches, retrieval
 from python_tests.metrics.test_retrieval import by_sorting
 from python_tests.test_cpu_kernels import SHAPES, exact_squares, has_exact_ties, points
 
@@ -21,6 +21,7 @@ EVERY_INSTRUCTION_SET = pytest.mark.parametrize("instruction_set", instruction_s
 @pytest.fixture
 def scanned(monkeypatch):
     monkeypatch.setattr(scan, "MOST_COPIED", 0)
+    monkeypatch.setattr(matches, "is_mapped", lambda rows: True)
 
 
 def products(x, y):
@@ -154,13 +155,13 @@ LIMITED = """
 import re, resource, sys, numpy as np, torch, fastmine
 torch.set_num_threads(1)  # each thread has a stack, which counts
 from fastmine import metrics
-corpus = np.memmap(sys.argv[1], np.float16, "r", shape=(2**18, 384))
+corpus = np.memmap(sys.argv[1], np.float16, "r", shape=(180_000, 384))
 queries, labels = np.ones((3, 384), np.float32), np.arange(len(corpus))
 held = int(re.findall(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[0]) * 1024
 resource.setrlimit(resource.RLIMIT_DATA, (held + 100_000_000, resource.RLIM_INFINITY))
-print(fastmine.nearest_neighbors(queries[:, :300], corpus[:, :300], cosine=True)[1].max().item())
+print(fastmine.nearest_neighbors(queries[:, :380], corpus[:, :380], cosine=True)[1].max().item())
 print(metrics.ranking(queries, corpus, {0: {1: 1}}, dot=True)["mrr_at_10"])
-print(metrics.retrieval(queries, [3, 3, 3], corpus, labels)["map"])
+print(metrics.retrieval(queries[:1], [3], corpus, labels // 100)["minp"])
 print(metrics.identification(queries, [0, -1, -1], corpus, labels, fpir=0.5)["tpir"])
 """
 
@@ -168,7 +169,7 @@ print(metrics.identification(queries, [0, -1, -1], corpus, labels, fpir=0.5)["tp
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits private memory alone")
 def test_a_corpus_larger_than_the_memory_allowed(tmp_path):
     with (tmp_path / "zeros").open("wb") as file:
-        file.truncate(2**18 * 384 * 2)  # 201 MB, of which none is stored
+        file.truncate(180_000 * 384 * 2)  # 138 MB, of which none is stored
     command = [sys.executable, "-c", LIMITED, tmp_path / "zeros"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert done.stdout.split() == ["0", "0.5", "0.25", "0.0"], done.stderr

@@ -31,3 +31,10 @@ def as_rows(name: str, rows: Any) -> Tensor:
     if not (forwards and rows.dtype.isnative and rows.flags.aligned):  # torch shares no other
         rows = np.array(rows, rows.dtype.char, order="C")
     return torch.from_numpy(np.asarray(_Writable(rows)))
+
+
+def is_mapped(rows: Any) -> bool:
+    """Whether an array may lie in a file. A plain view of a read-only map is still read-only."""
+    return isinstance(rows, np.memmap) or (
+        isinstance(rows, np.ndarray) and not rows.flags.writeable
+    )

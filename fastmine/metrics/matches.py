@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..arguments.arrays import Rows
+from ..arguments.arrays import Rows, is_mapped
 from ..arguments.batches import Labels
 from ..arguments.options import check_backend
 from ..arguments.values import check_flag
@@ -17,6 +17,8 @@ from .groups import checked_groups, count_matches, without_own_group
 NEIGHBOURS_AT_ONCE = 2**21
 # Past this share of the gallery, ranking the matches is faster than listing the nearest rows.
 DEEPEST_SEARCH = 1 / 128
+# With more matches a query, a scan is so much slower that a gallery in memory is better copied.
+MOST_SCANNED_MATCHES = 64
 
 
 def retrieval(
@@ -52,7 +54,9 @@ def retrieval(
     ranks = None
     if not with_map and cameras is None and batch.labels.dim() == 1:
         ranks = _from_neighbours(for_many_calls(batch, backend), max(depths, default=1), backend)
-    ranks = ranks or search.match_ranks(batch, cameras, with_map, backend)
+    if ranks is None:
+        may_scan = is_mapped(queries if gallery is None else gallery) or _has_small_classes(batch)
+        ranks = search.match_ranks(batch, cameras, with_map, may_scan, backend)
     if not (kept := ranks.matches > 0).any():
         where = "" if groups is None else " in another group"
         raise ValueError(f"no query has a match: another row with its label{where}")
@@ -63,6 +67,14 @@ def retrieval(
         shares["minp"] = ranks.matches / ranks.last
     figures = {name: float(share[kept].mean()) for name, share in shares.items()}
     return figures | {"queries": int(kept.sum())}
+
+
+def _has_small_classes(batch: Batch) -> bool:
+    assert batch.labels is not None
+    if batch.labels.dim() != 1:
+        return False
+    matches = count_matches(batch, without_own_group(batch, None))
+    return bool(matches.sum() <= MOST_SCANNED_MATCHES * len(matches))
 
 
 def _from_neighbours(batch: Batch, least: int, backend: str | None) -> search.MatchRanks | None:

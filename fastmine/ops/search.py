@@ -38,11 +38,11 @@ def _ready(
 
 
 def _ready_to_search(
-    batch: Batch, name: str | None, primitive: str, k: int | None
+    batch: Batch, name: str | None, primitive: str, k: int | None, may_scan: bool = True
 ) -> tuple[Batch, Backend, bool]:
     """The same, and whether the CPU will scan the rows where they lie."""
     choice = choose(name, Job(primitive, batch.rows.device, batch, k=k or 0))
-    scanned = choice.backend is cpu and cpu.scans(batch, k)
+    scanned = may_scan and choice.backend is cpu and cpu.scans(batch, k)
     ready = (prepare_labels if scanned else prepare)(_detached(batch), choice.device)
     return _checked(ready), choice.backend, scanned
 
@@ -196,10 +196,10 @@ class MatchRanks(NamedTuple):
 
 
 def match_ranks(
-    batch: Batch, groups: Sequence[Tensor] | None, whole: bool, backend: str | None
+    batch: Batch, groups: Sequence[Tensor] | None, whole: bool, may_scan: bool, backend: str | None
 ) -> MatchRanks:
     """`groups` are the anchors' and the references'."""
-    batch, chosen, scanned = _ready_to_search(batch, backend, "match_ranks", None)
+    batch, chosen, scanned = _ready_to_search(batch, backend, "match_ranks", None, may_scan)
     device = batch.rows.device
     own, theirs = (None, None) if groups is None else (plain(part.to(device)) for part in groups)
     with _finite_rows(batch, chosen, "gallery"):
