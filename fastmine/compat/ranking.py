@@ -6,7 +6,7 @@ partition "per_direction" averages these costs, and "joint" takes their log-sum-
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +81,7 @@ def ranking_loss(options: Any, columns: Sequence[Tensor]) -> Tensor:
     if "doc_to_doc" in directions:
         parts.append(lambda _: _among_documents(step, documents))
     if joint and len(parts) > 1:
-        return torch.stack([part("none") for part in parts]).logsumexp(0).sum() / max(count, 1)
+        return reduce(torch.logaddexp, (part("none") for part in parts)).sum() / max(count, 1)
     return torch.stack([part("sum").sum() for part in parts]).mean() / max(count, 1)
 
 
@@ -132,7 +132,7 @@ def _with_hardness(
     logits.append(_of_other_rows(step, step.queries, documents, positive, hardness.in_batch))
     if other_queries is not None:
         logits.append(_of_other_rows(step, step.queries, [other_queries], positive))
-    excess = torch.stack(logits).logsumexp(0) - step.scale * positive
+    excess = reduce(torch.logaddexp, logits) - step.scale * positive
     return excess.logaddexp(excess.new_zeros(()))
 
 

@@ -35,6 +35,7 @@ from .strips import (
     mine_band,
     mine_every_pair,
     mine_within,
+    strip_height,
     strips,
 )
 
@@ -47,6 +48,7 @@ _COUNTS = {"num_triplets": 0, "num_pos_pairs": 0, "num_neg_pairs": 2}
 # A short list has this many entries for each anchor and each reference, or else that many in all.
 _ENTRIES_PER_ROW, _ENTRIES = 100, 2**21
 _TINY_LIST = 2**14  # which is quicker than a strip of any size
+_MANY_STRIPS = 16
 
 
 def stats_of(batch: Batch, rule: Rule) -> Stats:
@@ -188,6 +190,11 @@ class Band(Selection):
     def _list(self, limit: int) -> Columns | None:
         batch, rule = self.batch, self.triplet_rule
         assert rule is not None
+        if limit < sys.maxsize and len(batch.rows) > _MANY_STRIPS * (height := strip_height(batch)):
+            # Counting a whole batch that is plainly over the limit would add a quarter to its time.
+            first = count_marks(self.mine(slice(0, height)).positive_counts())
+            if first * len(batch.rows) > limit * height:
+                return None
         try:
             return few_triplets(batch, rule) or search.triplets(batch, rule, limit).unbind()
         except ValueError:  # the kernel counts them first

@@ -103,8 +103,7 @@ class _SumOfCosts(torch.autograd.Function):
         saved = ctx.saved_tensors
         sources, gradients = saved[: len(saved) // 2], saved[len(saved) // 2 :]
         scaled = [
-            sum(part * scale for part, scale in zip(g, upstream.to(g.device), strict=True))
-            for g in gradients
+            (g * upstream.to(g.device).view(-1, *[1] * (g.dim() - 1))).sum(0) for g in gradients
         ]
         guarded = iter(first_order_only(scaled, *sources, upstream))
         return None, *(next(guarded) if wanted else None for wanted in ctx.wanted)
