@@ -135,7 +135,9 @@ class FusedLoss(ReportsPath, BaseMetricLossFunction):
             if selection.fits(batch) and (columns := self._short_list(selection)) is None:
                 loss = self._score_strips(batch, strip_miner(selection, batch), terms)
                 return loss, Path(True, f"in strips of the matrix: {obstacle}")
-        loss = self._score_listed(batch, columns or index_columns(indices, batch), terms)
+        if columns is None:
+            columns = index_columns(indices, batch)
+        loss = self._score_listed(batch, columns, terms)
         return loss, Path(True, f"on listed indices: {obstacle}")
 
 

@@ -19,7 +19,7 @@ from .draws import draw_triplets
 from .indices_tuple import join_on_anchors, joined_length, with_listed, with_pairs
 from .loss_base import FusedLoss, FusedPairLoss, Miner
 from .memory import CrossBatchMemory
-from .selections import EVERY_PAIR, EVERY_TRIPLET, Limits, Pairs, Selection, one_side
+from .selections import EVERY_PAIR, EVERY_TRIPLET, Band, Limits, Pairs, Selection, one_side
 from .softmax_losses import CircleLoss, MultiSimilarityLoss, NTXentLoss, SupConLoss
 from .strip_hinges import contrastive_costs, triplet_costs
 from .strip_sums import Costs, Strip, sum_over_strips
@@ -72,18 +72,18 @@ class TripletMarginLoss(FusedLoss, original.TripletMarginLoss):
             return selection
         return Pairs(selection.batch._replace(metric=batch.metric), EVERY_PAIR)
 
-    def _score_listed(self, batch: Batch, columns: Sequence[Tensor], terms: list[Term]) -> Tensor:
+    def _score_listed(self, batch: Batch, columns: Any, terms: list[Term]) -> Tensor:
         rule = self._rule(EVERY_TRIPLET)
+        if isinstance(columns, Tensor):
+            return terms[0].compute(batch._replace(listed=columns), rule)[0]
         triplets = columns if len(columns) == 3 else join_on_anchors(columns, len(batch.rows))
         return terms[0].compute(with_listed(batch, *triplets), rule)[0]
 
-    def _short_list(self, selection: Selection) -> Sequence[Tensor] | None:
-        if selection.width == 3:  # in strips, each positive of these takes a whole row
-            return selection.short_list(
-                selection.short_length(share=len(selection.batch.references))
-            )
+    def _short_list(self, selection: Selection) -> Any:
+        if isinstance(selection, Band):
+            return selection.short_triplets()
         columns = selection.short_list()
-        if columns is None or columns[0] is columns[2]:
+        if columns is None or len(columns) == 3 or columns[0] is columns[2]:
             return columns
         length = joined_length(columns, len(selection.batch.rows))
         return columns if length <= selection.short_length() else None

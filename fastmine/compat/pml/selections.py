@@ -48,7 +48,8 @@ _COUNTS = {"num_triplets": 0, "num_pos_pairs": 0, "num_neg_pairs": 2}
 # A short list has this many entries for each anchor and each reference, or else that many in all.
 _ENTRIES_PER_ROW, _ENTRIES = 100, 2**21
 _TINY_LIST = 2**14  # which is quicker than a strip of any size
-_MANY_STRIPS = 16
+_UNCOPIED = 4  # how many times as long a list may be that is never copied
+_MANY_STRIPS = 16  # beside which mining one of them twice costs little
 
 
 def stats_of(batch: Batch, rule: Rule) -> Stats:
@@ -126,15 +127,17 @@ class Selection:
         assert self.expanded is not None
         return self.expanded
 
-    def short_length(self, share: float = 1 / 3) -> int:
-        """Strips are quicker than a list that is longer than this share of the matrix."""
-        anchors, refs = len(self.batch.rows), len(self.batch.references)
-        room = max(_ENTRIES_PER_ROW * (anchors + refs), _ENTRIES)
-        return int(min(max(share * anchors * refs, _TINY_LIST), room))
+    def _room(self) -> int:
+        return max(_ENTRIES_PER_ROW * (len(self.batch.rows) + len(self.batch.references)), _ENTRIES)
 
-    def short_list(self, limit: int | None = None) -> Columns | None:
+    def short_length(self) -> int:
+        """Strips are quicker than a list that is longer than a third of the matrix."""
+        third = len(self.batch.rows) * len(self.batch.references) // 3
+        return min(max(third, _TINY_LIST), self._room())
+
+    def short_list(self) -> Columns | None:
         """The indices, unless there are too many."""
-        return self._list(self.short_length() if limit is None else limit)
+        return self._list(self.short_length())
 
     def fits(self, batch: Batch) -> bool:
         """Whether the rule still stands for the indices, and those are in range for these rows."""
@@ -188,6 +191,14 @@ class Band(Selection):
         return mine_band(self.batch, strip, self._distances(strip, d), rule.low, rule.high)
 
     def _list(self, limit: int) -> Columns | None:
+        listed = self._triplets(limit)
+        return None if listed is None else listed.unbind()
+
+    def short_triplets(self) -> Tensor | None:
+        """3×T, which the triplet kernel reads with no copy. So more fit than in a short list."""
+        return self._triplets(_UNCOPIED * self._room())
+
+    def _triplets(self, limit: int) -> Tensor | None:
         batch, rule = self.batch, self.triplet_rule
         assert rule is not None
         if limit < sys.maxsize and len(batch.rows) > _MANY_STRIPS * (height := strip_height(batch)):
@@ -195,8 +206,10 @@ class Band(Selection):
             first = count_marks(self.mine(slice(0, height)).positive_counts())
             if first * len(batch.rows) > limit * height:
                 return None
+        if few := few_triplets(batch, rule):
+            return torch.stack(few)
         try:
-            return few_triplets(batch, rule) or search.triplets(batch, rule, limit).unbind()
+            return search.triplets(batch, rule, limit)
         except ValueError:  # the kernel counts them first
             if limit == sys.maxsize:
                 raise
