@@ -157,7 +157,9 @@ STEPS = {
     "Triplet + `BatchHardMiner`": Step(loss(_TRIPLET, "BatchHard")),
     "Triplet + `BatchEasyHardMiner`": Step(loss(_TRIPLET, "BatchEasyHard")),
     "Triplet + `MultiSimilarityMiner`": Step(loss(_TRIPLET, "MultiSimilarity"), join_bytes=1),
-    "The same, margin 0.2": Step(loss(_TRIPLET, "MultiSimilarity", margin=0.2), join_bytes=1),
+    "Triplet, margin 0.2 + `MultiSimilarityMiner`": Step(
+        loss(_TRIPLET, "MultiSimilarity", margin=0.2), join_bytes=1
+    ),
     "`ContrastiveLoss`": Step(loss(_CONTRASTIVE)),
     "Contrastive + `PairMarginMiner`": Step(loss(_CONTRASTIVE, "PairMargin")),
     "Contrastive + `BatchHardMiner`": Step(loss(_CONTRASTIVE, "BatchHard")),
