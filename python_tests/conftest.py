@@ -8,6 +8,7 @@ import os
 import re
 import signal
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ if not torch.cuda.is_available():
 
 import fastmine
 from fastmine.app.allocator import reuse_freed_memory
+from fastmine.backends.chunked import fusion
 from fastmine.backends.cpu import instruction_sets
 from python_tests import pairwise, tensor_cores
 from python_tests.gpu.triton_cases import emulate_matrix_products, speed_up_interpreter
@@ -124,7 +126,9 @@ def under_test(request):
         yield BackendUnderTest("cpu", str(request.getfixturevalue("lazy")))
         return
     if request.param == "chunked-gpu":
-        with contextlib.nullcontext() if torch.cuda.is_available() else tensor_cores.emulated():
+        # Hundreds of small calls would each compile a pass. gpu/test_device.py runs them compiled.
+        uncompiled = mock.patch.object(fusion, "can_compile", lambda device: False)
+        with uncompiled if torch.cuda.is_available() else tensor_cores.emulated():
             yield BackendUnderTest("chunked", "cuda" if torch.cuda.is_available() else "cpu", True)
         return
     name, _, instruction_set = request.param.partition("-")

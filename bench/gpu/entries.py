@@ -1,6 +1,7 @@
 """What is timed: each section yields its cases, with fastmine's entries before the peers'."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -134,25 +135,51 @@ def rules(device: str) -> Iterator[Entry]:
             yield from _losses(rule, _FACENET, device, contender)
 
 
-def softmax(device: str) -> Iterator[Entry]:
-    def step(name: str, shape: Shape, refs: int, contender: str) -> Step:
-        x, labels = shape.draw(device)
-        others = [shape._replace(rows=refs).draw(device)[0]] if refs else []
-        arguments = [x, *others] if name == "info_nce" else [x, labels, *others]
-        if contender == names.TRITON:
-            loss: Callable[..., Tensor] = getattr(fastmine, f"{name}_loss")
-            loss = functools.partial(loss, backend="triton")
-        else:
-            loss = peers.compiled(getattr(softmax_peers, name))
-        return lambda: torch.autograd.grad(loss(*arguments), [x, *others])
+def _softmax_step(name: str, shape: Shape, refs: int, contender: str, device: str) -> Step:
+    """Bfloat16 means autocast, under which a classifier's weight stays float32."""
+    x, labels = shape.draw(device)
+    others = []
+    if refs:  # trained rows lie near their own key or class
+        own = x.detach().float() if name == "info_nce" else x.detach().float()[labels.argsort()]
+        other = torch.randn(refs if device == "cuda" else _FEW, shape.width, device=device)
+        if shape.kind == "clustered":
+            other[: len(own)].mul_(0.3).add_(own)
+        others = [other.to(shape.dtype if name == "info_nce" else torch.float32).requires_grad_()]
+    arguments = [x, *others] if name == "info_nce" else [x, labels, *others]
+    loss: Callable[..., Tensor] = functools.partial(
+        getattr(fastmine, f"{name}_loss"), backend="chunked"
+    )
+    if contender != names.CHUNKED:
+        loss = peers.compiled(getattr(softmax_peers, name))
 
-    cases = [(name, _FACENET, 0) for name in ("supcon", "ntxent", "multi_similarity", "circle")]
-    cases += [("supcon", Shape(8192, 128, 8), 0), ("info_nce", Shape(4096, 768, 1), 4096)]
-    cases.append(("arcface", Shape(512, 512, 1), 85_000))
-    for contender in (names.TRITON, names.COMPILED_TF32):
-        for name, shape, refs in cases:
-            case = f"{name}, {shape}" + f", {refs} references" * bool(refs)
-            yield Entry(case, contender, functools.partial(step, name, shape, refs, contender))
+    def step() -> object:
+        with torch.autocast(device, torch.bfloat16, shape.dtype is torch.bfloat16, False):
+            value = loss(*arguments)
+        return torch.autograd.grad(value, [x, *others])
+
+    return step
+
+
+def _softmax(
+    name: str, shape: Shape, refs: int, device: str, has_peer: bool = True
+) -> Iterator[Entry]:
+    """On random and on trained rows, in both precisions."""
+    for dtype, kind in itertools.product((torch.bfloat16, torch.float32), ("random", "clustered")):
+        drawn = shape._replace(dtype=dtype, kind=kind)
+        case = f"{name}, {drawn}" + f", {refs} references" * bool(refs)
+        for contender in (names.CHUNKED, names.COMPILED)[: 1 + has_peer]:
+            make = functools.partial(_softmax_step, name, drawn, refs, contender, device)
+            yield Entry(case, contender, make, capturable=has_peer)
+
+
+def softmax(device: str) -> Iterator[Entry]:
+    yield from _softmax("info_nce", Shape(32768, 512, 1), 32768, device)
+    yield from _softmax("supcon", Shape(16384, 128, 1639), 0, device)
+
+
+def softmax_large(device: str) -> Iterator[Entry]:
+    yield from _softmax("arcface", Shape(512, 512, 1), 1_000_000, device)
+    yield from _softmax("info_nce", Shape(262_144, 1024, 1), 262_144, device, has_peer=False)
 
 
 def libraries(device: str) -> Iterator[Entry]:
@@ -241,6 +268,7 @@ SECTIONS = {
         crossover,
         rules,
         softmax,
+        softmax_large,
         scores,
         neighbours,
         norms,

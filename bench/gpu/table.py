@@ -12,9 +12,10 @@ from fastmine.check.peers import RULES
 Row = dict[str, Any]
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 _BLOCK = re.compile(r"(?<=<!-- results -->\n).*?(?=<!-- end of results -->)", re.DOTALL)
-_OURS = names.CUDA, names.TRITON
+_OURS = names.CUDA, names.TRITON, names.CHUNKED
 _FACENET = "hard, 1800×128 float32, random, 40 a label"
 _LARGE = "hard, 65536×128 bfloat16, random, 8 a label"
+_HALF_AIM, _FULL_AIM = ("within 20% of the compiled loss", 1 / 1.2), ("2x the compiled loss", 2)
 _DENSE = "8192×128 float32, random, 8 a label"
 
 
@@ -28,7 +29,9 @@ def crossover(rows: list[Row]) -> int | None:
     rows = [row for row in rows if row["section"] == "crossover"]
     wins: dict[int, bool] = {}
     for row in rows:
-        cuda, triton = (_best(rows, row["case"], (name,), "normal_us") for name in _OURS)
+        cuda, triton = (
+            _best(rows, row["case"], (name,), "normal_us") for name in (names.CUDA, names.TRITON)
+        )
         if cuda is None or triton is None:
             return None
         wins[row["work"]] = wins.get(row["work"], True) and cuda <= triton
@@ -41,7 +44,7 @@ def _table(header: tuple[str, ...], lines: list[tuple[str, ...]]) -> str:
 
 
 def _targets(rows: list[Row]) -> str:
-    def speed(case: str, peers: tuple[str, ...], figure: str, aim: int) -> tuple[str, str]:
+    def speed(case: str, peers: tuple[str, ...], figure: str, aim: float) -> tuple[str, str]:
         theirs, ours = _best(rows, case, peers, figure), _best(rows, case, _OURS, figure)
         if theirs is None or ours is None:
             return "not measured", ""
@@ -67,6 +70,11 @@ def _targets(rows: list[Row]) -> str:
                 *speed(f"{rule}, {_DENSE}", compiled, "normal_us", 2),
             )
             for rule in RULES
+        ),
+        *(
+            (f"{case}: {words}", *speed(case, compiled, "normal_us", aim))
+            for case in dict.fromkeys(r["case"] for r in rows if r["contender"] == names.CHUNKED)
+            for words, aim in [_HALF_AIM if "bfloat16" in case else _FULL_AIM]
         ),
     ]
     return _table(("Target; batch-hard unless named", "Measured", "Verdict"), lines)

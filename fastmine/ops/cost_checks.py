@@ -80,7 +80,7 @@ def _visible(cost: Any) -> Iterator[tuple[str, Any]]:
     if inspect.isfunction(cost) or inspect.ismethod(cost):
         variables = inspect.getclosurevars(cost)
         defaults = {name: p.default for name, p in inspect.signature(cost).parameters.items()}
-        named |= {**variables.globals, **variables.nonlocals, **defaults}
+        named = {**variables.globals, **variables.nonlocals, **defaults, **named}
     named["self"] = getattr(cost, "__self__", cost)
     for name, value in named.items():
         yield name, value

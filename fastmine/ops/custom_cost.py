@@ -25,6 +25,8 @@ from .first_order import first_order_only, scaled, without_graph
 from .prepare import prepare
 from .recording import asks_low_precision, refuse_recording
 
+_COST_BYTES = 16  # for each pair, of what a usual cost and its backward pass hold
+
 
 class _Call(NamedTuple):
     cost: Callable[..., Tensor]
@@ -129,7 +131,7 @@ def _walk(
     precision, mixes = precision_for(device, costs.dtype, call.low_precision), None
     with without_autocast(device):
         frames = frames_of(batch.rows, batch.refs, call.normalize)
-        stripes = Stripes(batch.rows, batch.references, frames, precision, keys_grad)
+        stripes = Stripes(batch.rows, batch.references, frames, precision, keys_grad, _COST_BYTES)
 
     for part in stripes:
         with without_autocast(device):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import fastmine
 from bench.gpu.timing import capture
+from fastmine.backends.chunked import fusion
 from fastmine.backends.importance import Factor
 from fastmine.check import peers
 from fastmine.importance.classifier import classifier_scores
@@ -24,6 +25,7 @@ DEVICE = "cuda" if GPU else "cpu"
 KERNELS = [("cuda", "hard"), *(("triton", rule) for rule in peers.RULES)]
 KERNELS += [("cuda", "classifier"), ("triton", "classifier")]
 KERNELS += [("triton", "swap"), ("triton", "norms")]
+KERNELS += [("chunked", rule) for rule in ("supcon", "clip", "arcface", "half arcface", "own cost")]
 
 pytestmark = pytest.mark.skipif(
     "cuda" not in fastmine.available_backends() and not GPU, reason="no GPU"
@@ -53,11 +55,53 @@ def step(name, rule, x, labels):
     if rule == "norms":
         sides = [Factor(x.detach().view(len(x), 1, 8, 16), 1)] * 2
         return tuple(load(name).outer_product_norms(*sides, gram) for gram in (False, True))
-    if rule == "swap":
+    if name == "chunked":
+        loss = softmax_loss(rule, x, labels)
+    elif rule == "swap":
         loss = fastmine.triplet_loss(x, labels, mining="semihard", swap=True, backend=name)
     else:
         loss = peers.fastmine_loss(rule, name)(x, labels)
     return loss.detach(), *torch.autograd.grad(loss, x)
+
+
+def softmax_loss(rule, x, labels):
+    """Its number lies on the device, and changes with the batch as a learnt one would."""
+    number, others = 0.1 + x[0, 0].abs(), x.flip(0)
+    if rule == "supcon":
+        return fastmine.supcon_loss(x, labels, temperature=number, backend="chunked")
+    if rule == "clip":
+        return fastmine.info_nce_loss(
+            x, others, temperature=number, symmetric=True, backend="chunked"
+        )
+    if rule == "own cost":
+        return fastmine.similarity_loss(lambda s, _, t: (s / t).logsumexp(1), x, others, number)
+    with torch.autocast(DEVICE, enabled=rule == "half arcface"):
+        return fastmine.arcface_loss(x, labels, others, margin=number, backend="chunked")
+
+
+@pytest.mark.parametrize("name,rule", [pair for pair in KERNELS if pair[0] == "chunked"])
+@each_size
+def test_the_softmax_losses_are_right_compiled_and_always_deterministic(name, rule, rows):
+    x, labels = batch(rows)
+    first = step(name, rule, x, labels)
+    assert fusion.is_fused(x.device) == GPU
+    for _ in range(10 if GPU else 1):
+        assert all(map(torch.equal, step(name, rule, x, labels), first))
+    expected = step(name, rule, x.detach().double().requires_grad_(), labels)
+    for part, right in zip(first, expected, strict=True):
+        assert_near(part, right, 5e-3 if rule == "half arcface" else 1e-4)
+
+
+@needs_streams
+@each_backend
+def test_a_graph_refuses_a_hinges_margin_that_is_a_tensor(name):
+    x, labels = batch()
+    step(name, "hard", x, labels)
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(RuntimeError, match="cannot follow"),
+    ):
+        fastmine.triplet_loss(x.detach() + 1, labels, margin=torch.tensor(0.2), backend=name)
 
 
 def assert_all_near(results, expected):

@@ -23,16 +23,18 @@ _TIMINGS = {
     "crossover": ["crossover"],
     "rules": ["rules"],
     "softmax": ["softmax"],
+    "softmax-large": ["softmax_large"],
     "hard": ["hard"],
     "large": ["large"],
     "others": ["scores", "neighbours", "norms"],
     "libraries": ["libraries"],
 }
-_WARMED_LATER = "rules", "softmax", "hard", "others"
+_WARMED_LATER = "rules", "softmax", "softmax-large", "hard", "others"
 _IMPORTANCE = "python_tests/importance"
-# The first three need libraries that a GPU machine may lack, and the others use no GPU.
+# These need libraries that a GPU machine may lack, or use no GPU.
 _LEFT_OUT = (
-    "train",
+    "app",
+    "distributed",
     "compat",
     "importance/test_siamese_study.py",
     "gpu/test_cuda_sanitizers.py",
@@ -60,13 +62,15 @@ class Plan:
         self.device = "cpu" if rehearsal else "cuda"
 
     def stages(self) -> list[Stage]:
-        check = ["fastmine.check", "--require", "cuda", "triton", "--rows"]
+        check = ["fastmine.check", "--require", "cuda", "triton", "chunked", "--rows"]
         # Triton's time goes into compiling, on the CPU. The shares are sixteenths of the cores.
         tests = [
             self._module("agreement", [*check, "0"], _TEST_SECONDS),
             self._pytest("suite", "triton", 6, "python_tests", _DEVICE_TESTS, _IMPORTANCE),
             self._pytest("importance", "triton", 3, _IMPORTANCE),
             self._pytest("device", "triton", 2, _DEVICE_TESTS),
+            self._pytest("device", "chunked", 2, _DEVICE_TESTS),
+            self._pytest("suite", "chunked-gpu", 2, "python_tests/test_softmax_losses.py"),
             self._pytest("suite", "cuda", 2, "python_tests", _DEVICE_TESTS),
             self._pytest("device", "cuda", 1, _DEVICE_TESTS),
             *(self._benchmark("warm", name, _TEST_SECONDS) for name in ("targets", "dense")),

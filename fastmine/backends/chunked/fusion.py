@@ -25,6 +25,15 @@ def can_compile(device: torch.device) -> bool:
     return device.type in ("cuda", "xpu") and importlib.util.find_spec("triton") is not None
 
 
+def is_fused(device: torch.device) -> bool:
+    return can_compile(device) and device not in _failed
+
+
+def writable(argument: Tensor) -> Tensor:
+    """For a pass to work in. A compiled one would store its changes to an argument, but no copy."""
+    return argument.clone() if torch.compiler.is_compiling() else argument
+
+
 def fused(
     function: Callable[Concatenate[Tensor, P], Result],
 ) -> Callable[Concatenate[Tensor, P], Result]:
@@ -35,7 +44,7 @@ def fused(
 
     @functools.wraps(function)
     def run(first: Tensor, /, *arguments: Any, **named: Any) -> Result:
-        if can_compile(first.device) and first.device not in _failed:
+        if is_fused(first.device):
             try:
                 with torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS):  # type: ignore[attr-defined]
                     return compiled()(first, *arguments, **named)

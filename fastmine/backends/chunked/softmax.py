@@ -16,12 +16,16 @@ from ..protocol import (
     sums_type,
     working_type,
 )
+from .fusion import is_fused
 from .labelled import LabelsPass
 from .points import Frames, frames_of, lengths
 from .products import precision_for, without_autocast
 from .row_sums import RowSums, unstacked
 from .stripes import Stripes
 from .targets import Direction, TargetsPass
+
+# The bytes a pair that a pass holds if it is not compiled, by (has targets, is in half precision).
+_TEMPORARIES = {(True, True): 2, (True, False): 12, (False, True): 48, (False, False): 48}
 
 
 class _Walk(NamedTuple):
@@ -65,8 +69,9 @@ def _walk(
     rows, is_alone = batch.rows, batch.refs is None
     ref_grad = request.ref_grad or (request.grad and is_alone)
     precision = precision_for(rows.device, rows.dtype, batch.low_precision)
-    stripes = Stripes(rows, batch.references, frames, precision, ref_grad)
     has_targets = not is_alone and batch.ref_labels is None
+    temporaries = 0 if is_fused(rows.device) else _TEMPORARIES[has_targets, precision == "half"]
+    stripes = Stripes(rows, batch.references, frames, precision, ref_grad, temporaries)
     run = (
         TargetsPass(batch, stripes, request, down)
         if has_targets

@@ -14,15 +14,16 @@ from torch import Tensor
 
 from . import products
 from .bits import DIGITS, leading_bits, power_of_two
-from .fusion import fused
+from .fusion import fused, writable
 from .points import Axes, Frame, Frames, Points, points_of, to_rows
-from .products import TOP, Precision, aligned, padded, parts
+from .products import ALIGNMENT, TOP, Precision, aligned, padded, parts
 
-# The pairs in a stripe, unless the rows themselves are larger, and the numbers in a block of rows.
-# A CPU's stay in its cache. A GPU's take long enough to hide their launches.
-CPU_PAIRS, GPU_PAIRS = 2**21, 2**26
+# A stripe's size, unless the rows themselves are larger, and the numbers in a block of rows. A
+# CPU's stay in its cache. A GPU's take long enough to hide their launches.
+CPU_PAIRS, GPU_BYTES = 2**21, 400_000_000
 CPU_BLOCK, GPU_BLOCK = 2**19, 2**25
-_TALLEST = 4096
+_SHORTEST, _TALLEST = 128, 4096
+_PAIR_BYTES = {"plain": 8, "half": 6, "split": 10}  # of a product and its weights
 
 
 class Columns(NamedTuple):
@@ -40,10 +41,11 @@ class Stripe(NamedTuple):
     base: Tensor
 
     def relative(self, product: Tensor, columns: Columns) -> Tensor:
-        """s without the row's part. No softmax depends on that, and it would cost digits."""
-        if self.factors is None or columns.factors is None:
-            return product + columns.offsets
-        return torch.addcmul(columns.offsets, product * self.factors[:, None], columns.factors)
+        """s without the row's part, in place. No softmax depends on that, and it costs digits."""
+        product = writable(product)
+        if self.factors is not None and columns.factors is not None:
+            product.mul_(self.factors[:, None]).mul_(columns.factors)
+        return product.add_(columns.offsets)
 
     def shifts(self) -> Tensor:
         return self.offsets + self.base
@@ -59,10 +61,10 @@ class Weights(NamedTuple):
 
     @classmethod
     def of_shares(cls, x: Tensor, factors: Tensor, sums: Tensor, precision: Precision) -> "Weights":
-        """For W = factors·x, where each row of x is at most 1, and not far below."""
+        """For W = factors·x, where each row's largest x is about 1. It overwrites x."""
         if precision == "plain":
             return cls(x, factors, sums)
-        split = parts(x * TOP, precision, left=True)
+        split = parts(x.mul_(TOP), precision, left=True)
         return cls(split[0] if len(split) == 1 else torch.cat(split), factors / TOP, sums)
 
     @classmethod
@@ -91,10 +93,18 @@ class Stripes:
     """Iterating gives the rows of each stripe. Memory is linear in B + M."""
 
     def __init__(
-        self, rows: Tensor, refs: Tensor, frames: Frames, precision: Precision, ref_grad: bool
+        self,
+        rows: Tensor,
+        refs: Tensor,
+        frames: Frames,
+        precision: Precision,
+        ref_grad: bool,
+        temporaries: int = 0,
     ) -> None:
+        """`temporaries` are the bytes a pair that a pass holds beside product and weights."""
         self.rows, self.refs, self.precision, self._has_ref_grad = rows, refs, precision, ref_grad
-        self.frames, self.height = frames, stripe_height(rows, refs, precision)
+        pair_bytes = _PAIR_BYTES[precision] + (0 if rows.is_cpu else temporaries)
+        self.frames, self.height = frames, stripe_height(rows, refs, precision, pair_bytes)
         centre = frames.own.centre
         self._axes = Axes.of(centre)
         self._ref_sums: Tensor | None = None
@@ -189,17 +199,20 @@ class Stripes:
         return sums.contiguous()
 
 
-def stripe_height(rows: Tensor, refs: Tensor, precision: Precision) -> int:
-    """About D rows, which take as much memory as the references, and keep the products efficient.
+def stripe_height(rows: Tensor, refs: Tensor, precision: Precision, pair_bytes: int) -> int:
+    """A stripe takes about as much memory as the rows do, which keeps the products efficient.
 
     Each further stripe reads and writes the references' gradient. A single one is gone before that
-    is made, and so may be taller.
+    is made, and so may be larger.
     """
-    (count, depth), refs_count = rows.shape, len(refs)
-    by_size = depth * (5 * refs_count + 6 * count) // (8 * refs_count)
-    by_pairs = (CPU_PAIRS if rows.is_cpu else GPU_PAIRS) // refs_count
-    most = max(by_size, by_pairs, 128, count if count <= depth else 0)
-    stripes = -(-count // min(most, _TALLEST, products.LONGEST_SUM[precision]))
+    count, row_bytes = len(rows), len(refs) * pair_bytes
+    room = 3.75 * refs.numel() + 4.5 * rows.numel()
+    least = CPU_PAIRS * pair_bytes if rows.is_cpu else GPU_BYTES
+    most = max(int(max(room, least) // row_bytes), _SHORTEST if rows.is_cpu else ALIGNMENT)
+    if count * row_bytes <= room + 3 * refs.numel():
+        most = max(most, count)
+    most = min(most, _TALLEST, products.LONGEST_SUM[precision])
+    stripes = -(-count // most)
     return aligned(-(-count // stripes), "half")
 
 

@@ -156,14 +156,15 @@ def _row_pass(
     near = target.relative + change - rule.positive_offset  # the target's logit ÷ scale
     if rule.form == "sigmoid":
         near = near + stripe.shifts()
-        z = (s + (stripe.shifts() - rule.negative_offset)[:, None]).mul_(scale).clamp_(min=lowest)
+        z = s.add_((stripe.shifts() - rule.negative_offset)[:, None]).mul_(scale).clamp_(min=lowest)
         costs = softplus(-scale * near) + softplus(z).sum(1) * (count > 0)
-        weights = z.sigmoid() if request.grad or request.slopes else z
+        weights = z.sigmoid() if request.slopes else z.sigmoid_()
         pushed, pull = weights.sum(1), -(-scale * near).sigmoid()
         by_far = (weights * z).sum(1) / scale if request.slopes else zeros
         rate, even = zeros + 1, zeros
     else:
-        gaps = (s - largest[:, None]).mul_(scale).clamp_(min=lowest)
+        gaps = s if centres is s and turned is None else s.clone()
+        gaps.sub_(largest[:, None]).mul_(scale).clamp_(min=lowest)
         weights = gaps.exp() if request.slopes else gaps.exp_()
         powers, top = weights.sum(1), largest - rule.negative_offset
         far = total - count * rule.negative_offset
@@ -206,7 +207,9 @@ def _row_pass(
         weights.mul_(rate[:, None])
     if turned is not None:
         turned_pull = turned.pull[target.columns]
-        down = s + stripe.offsets[:, None] - (columns.offsets.nan_to_num(neginf=0) + turned.largest)
+        down = s.add_(stripe.offsets[:, None]).sub_(
+            columns.offsets.nan_to_num(neginf=0) + turned.largest
+        )
         down = down.mul_(scale).clamp_(lowest, 0).exp_().mul_(turned.rate)
         if is_smoothing and is_negative is not None:
             down.addcmul_(turned.even, is_negative)
