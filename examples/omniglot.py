@@ -22,6 +22,7 @@ from fastmine.models import SmallCNN
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("data", type=Path)
 parser.add_argument("--steps", type=int, default=300, help="for each loss")
+parser.add_argument("--backend", help="of the softmax losses")
 args = parser.parse_args()
 
 
@@ -69,8 +70,10 @@ def new_model() -> torch.nn.Module:
 print(f"untrained: {accuracy(new_model()):.1%}")
 losses = {
     "triplet": fastmine.TripletLoss(mining="semihard", margin=0.2),
-    "SupCon": fastmine.SupConLoss(temperature=0.1),
-    "ArcFace": fastmine.ArcFaceLoss(int(labels.max()) + 1, 128, margin=0.3, scale=16),
+    "SupCon": fastmine.SupConLoss(temperature=0.1, backend=args.backend),
+    "ArcFace": fastmine.ArcFaceLoss(
+        int(labels.max()) + 1, 128, margin=0.3, scale=16, backend=args.backend
+    ),
 }
 for name, criterion in losses.items():
     model = new_model()

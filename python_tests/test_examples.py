@@ -16,7 +16,8 @@ from PIL import Image
 from python_tests.systems import skip_without_torchrun
 
 ROOT = Path(__file__).parents[1]
-ON_REAL_DATA = {"banking77", "omniglot"}  # these take a path, and get made-up data below
+# These take a path, and get made-up data below.
+ON_REAL_DATA = {"banking77_data", "false_negatives", "banking77", "omniglot"}
 EXAMPLES = sorted(p for p in (ROOT / "examples").glob("*.py") if p.stem not in ON_REAL_DATA)
 IN_A_NEW_PROCESS = {"plain_loop", "torchrun_loop"}
 TRAINING = {
@@ -112,6 +113,10 @@ def test_banking77_trains_alike_with_both_classes(run_here, tmp_path):
     before, theirs, ours = map(float, re.findall(r"accuracy ([\d.]+)%", out))
     assert ours == theirs > before + 10 and "fused=True" in out
     assert float(re.findall(r"differ by at most (\S+)", out)[0]) < 1e-4
+
+    out = run_here("false_negatives", tmp_path, "--model", tmp_path / "model", "--steps", 10)
+    plain, masked = map(float, re.findall(r"mean loss ([\d.]+)", out))
+    assert masked < plain and float(re.findall(r"([\d.]+)% on the test", out)[1]) > before + 10
 
 
 @pytest.mark.parametrize("form", ["folders", "npz"])

@@ -14,13 +14,15 @@ from . import agreement, peers
 from .machine import describe
 from .timing import microseconds
 
+_GPU_BACKENDS = ("cuda", "triton", "chunked")
 _COLUMN = "{:>16}"
 _WIDTH, _PER_LABEL = 128, 40
 
 
 def report_agreement(name: str, device: torch.device) -> bool | None:
     """Whether the back end is right, or None if it cannot run."""
-    if (cause := refusal(name, Job("classifier_scores", device, by_name=True))) is not None:
+    primitive = "softmax_sums" if name == "chunked" else "classifier_scores"
+    if (cause := refusal(name, Job(primitive, device, by_name=True))) is not None:
         print(f"\nThe {name} back end cannot run: {cause}")
         return None
     print(f"\nThe {name} back end, against the {agreement.oracle_of(name)} back end:")
@@ -88,7 +90,7 @@ def main(arguments: list[str] | None = None) -> int:
         "--require",
         nargs="+",
         default=[],
-        choices=("cuda", "triton"),
+        choices=_GPU_BACKENDS,
         help="fail if these back ends cannot run",
     )
     options = parser.parse_args(arguments)
@@ -98,7 +100,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     print(", ".join(f"{key} {value}" for key, value in describe(device).items()))
     right = {"cpu": report_agreement("cpu", cpu)}
-    right |= {name: report_agreement(name, device) for name in ("cuda", "triton")}
+    right |= {name: report_agreement(name, device) for name in _GPU_BACKENDS}
     if options.rows:
         # On the CPU, a GPU back end can only be a simulation.
         on_gpu = [name for name in ("cuda", "triton") if right[name] and device != cpu]

@@ -201,7 +201,7 @@ def test_the_command_reports_agreement_times_and_a_planted_fault(monkeypatch, ca
     with shimmed():
         assert check.main(["--device", "cpu", "--rows", "50"]) == 0
         report = capsys.readouterr().out
-        assert report.count("agrees") == len(agreement.KINDS) + 4
+        assert report.count("agrees") == len(agreement.KINDS) + 4 + 3
         assert "triton back end cannot run: it is switched off" in report
         [times] = [line.split()[1:] for line in report.splitlines() if line.startswith("  hard")]
         assert len(times) == 3 and all(float(time) > 0 for time in times)
