@@ -54,7 +54,7 @@ class Options(NamedTuple):
         rule = self.objective.rule
         assert isinstance(rule, SoftmaxRule)
         queue = 0 if ref_embeddings is None else ref_embeddings.shape[0]
-        rule = rule._replace(has_targets=targets is not None, queue=queue)
+        rule = rule._replace(has_targets=targets is not None, in_range=targets is None, queue=queue)
         # A pair has a term for each way.
         return batch, self.objective._replace(rule=rule, repeats=2 if rule.both_ways else 1)
 

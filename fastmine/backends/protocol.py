@@ -159,6 +159,7 @@ class SoftmaxRule(NamedTuple):
     # The references are that many blocks of C rows, and class c's s is the largest with its rows.
     sub_centers: int = 1
     has_targets: bool = False  # whether the labels are the caller's `targets`, not 0, 1, 2…
+    in_range: bool = False  # whether the labels are known to name references, and need no check
     queue: int = 0  # the last references, which no label may name
 
 

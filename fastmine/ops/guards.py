@@ -28,6 +28,8 @@ def guard_indices(batch: Batch, rule: Rule | None = None) -> tuple[Batch, Tensor
     elif batch.self_indices is not None:
         name, indices, lowest, limits = "self_indices", batch.self_indices[None], -1, [refs]
     elif batch.labels is not None and batch.refs is not None and batch.ref_labels is None:
+        if isinstance(rule, SoftmaxRule) and rule.in_range:
+            return batch, None
         classes = (refs - rule.queue) // rule.sub_centers if isinstance(rule, SoftmaxRule) else refs
         name, indices, lowest, limits = "labels", batch.labels[None], 0, [classes]
     else:

@@ -159,7 +159,7 @@ def test_arcface_needs_at_most_one_and_a_half_weights_beyond_its_gradient(counte
     assert peak / (10**6 * 512 * 4) - 1 <= 1.5
 
 
-@pytest.mark.parametrize("name", ["info_nce", "arcface", "cosface"])
+@pytest.mark.parametrize("name", ["info_nce", "arcface"])  # CosFace has InfoNCE's graph
 def test_the_compiled_pass_moves_10_bytes_a_pair(name, monkeypatch):
     passes = pytest.importorskip("python_tests.gpu.generated_passes")
     pytest.importorskip("triton")
@@ -202,7 +202,7 @@ def largest_error(found, expected):
     return max((x - y).norm() / y.norm().clamp(min=1e-30) for x, y in pairs)
 
 
-def draw(name, kind, rows=96, width=64):
+def draw(name, kind, rows=64, width=128):
     labels, noise = torch.randperm(rows) // 4, torch.randn(2 * rows + 5, width)
     centres = torch.randn(rows + 5, width)
     own = torch.cat([centres[torch.arange(rows) if name in KEYED else labels], centres])

@@ -17,7 +17,7 @@ from .points import frames_of
 from .products import Precision, precision_for
 from .row_sums import unstacked
 from .stripes import Columns, Stripe, Stripes, Weights
-from .targets import LOWEST, to_nearest_centres
+from .targets import exponentials, to_nearest_centres
 
 
 class NegativeSums(NamedTuple):
@@ -121,8 +121,7 @@ def _sums_pass(product: Tensor, stripe: Stripe, columns: Columns, block: _Block)
     s = centres.amax(1) if block.sub_centers > 1 else centres[:, 0]
     total = _fill_targets(s, block, 0).sum(1)
     largest = _fill_targets(s, block, -math.inf).amax(1)
-    gaps = s.sub_(largest.nan_to_num(neginf=0)[:, None]).mul_(block.scale)
-    powers = gaps.clamp_(min=LOWEST[s.dtype]).exp_().sum(1)
+    powers = exponentials(s.sub_(largest.nan_to_num(neginf=0)[:, None]), block.scale).sum(1)
 
     wide = sums_type(product.device)
     shifts = stripe.shifts().to(wide)
@@ -148,9 +147,10 @@ def _weights_pass(
     nearest = centres.amax(1) if block.sub_centers > 1 else s
     top, factors = (pushes.largest - stripe.shifts()).to(s.dtype), pushes.rate.to(s.dtype)
     gaps = nearest - top[:, None] if block.sub_centers > 1 else s.sub_(top[:, None])
-    gaps = gaps.mul_(block.scale).clamp_(LOWEST[s.dtype], 0)
-    weights = _fill_targets(gaps.exp() if slopes else gaps.exp_(), block, 0)
-    weighted_gaps = (weights * gaps).sum(1) if slopes else torch.zeros_like(top)
+    weights = _fill_targets(exponentials(gaps.clone() if slopes else gaps, block.scale), block, 0)
+    weighted_gaps = torch.zeros_like(top)
+    if slopes:
+        weighted_gaps = block.scale * gaps.nan_to_num_(posinf=0, neginf=0).mul_(weights).sum(1)
     if is_smoothing:
         weights.mul_(factors[:, None])[:, : block.classes].add_(pushes.even.to(s.dtype)[:, None])
         weights, factors = _fill_targets(weights, block, 0), torch.ones_like(factors)

@@ -93,7 +93,7 @@ def _walk(
         )
         found = run(part, stripe, rule._replace(**numbers), asked)
         table[:, part] = found.sums
-        if found.direction is not None and rule.both_ways:
+        if found.direction is not None:
             directions[:, part] = found.direction
         if grad is not None and found.weights is not None:
             grad[part] = stripes.gradient(stripe, found.weights, found.pairs)

@@ -74,11 +74,10 @@ class Weights(NamedTuple):
             return cls(x, factors, sums)
         size = power_of_two(x.abs().amax(1))
         x, factors = x / size[:, None], factors * size
-        weights = cls.of_shares(x, factors, sums, precision)
-        if precision == "split":
-            return weights
-        excess = (leading_bits(x, DIGITS[torch.float16]) - x).sum(1) * factors
-        return weights._replace(excess=excess)
+        excess = None
+        if precision == "half":
+            excess = (leading_bits(x, DIGITS[torch.float16]) - x).sum(1) * factors
+        return cls.of_shares(x, factors, sums, precision)._replace(excess=excess)
 
 
 class Pairs(NamedTuple):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..protocol import Batch, Request, SoftmaxRule
-from ..softmax_formulas import angular_margin, cross_entropy, softplus
+from ..protocol import Batch, Request, SoftmaxRule, working_type
+from ..softmax_formulas import Margin, angular_margin, cross_entropy, softplus
 from .fusion import fused
 from .points import Frames, points_of
 from .products import Precision, padded
@@ -21,7 +21,8 @@ from .stripes import Columns, Pairs, Stripe, Stripes, Weights
 
 # Logits are cut off this far below the largest. That changes no sum, and keeps the slow subnormal
 # numbers out of a CPU's products.
-LOWEST = {torch.float32: -70.0, torch.float64: -600.0}
+_LOWEST = {torch.float32: -70.0, torch.float64: -600.0}
+_EXACT_CODES = 2**24  # the integers that a float32 holds
 
 
 class Targets(NamedTuple):
@@ -48,7 +49,11 @@ class TargetsPass:
         """`down` has the columns' softmaxes, for CLIP's form."""
         assert batch.labels is not None
         self.labels, self.stripes, self.down = batch.labels, stripes, None
-        self.ids = None if batch.ref_ids is None else padded(batch.ref_ids, stripes.width)
+        self.ids = None
+        if (ids := batch.ref_ids) is not None:
+            if len(ids) <= _EXACT_CODES:  # a CPU compares floats much faster
+                ids = torch.searchsorted(ids.sort().values, ids).to(working_type(batch.rows))
+            self.ids = padded(ids, stripes.width)
         if down is not None and request.grad:
             weights = 1 if request.anchor_weights is None else request.anchor_weights
             parts = down.largest, down.rate * weights, down.even * weights, down.pull * weights
@@ -104,12 +109,89 @@ def _measure(targets: Targets, stripe: Stripe, frames: Frames) -> _Target:
 
 
 def to_nearest_centres(weights: Tensor, centres: Tensor, nearest: Tensor, width: int) -> Tensor:
-    """Gives each class's weight to the first of its nearest sub-centres."""
+    """Gives each class's weight to the first of its nearest sub-centres. It overwrites both."""
+    others = unstacked(centres.transpose(0, 1))[:-1]
     shares = []
-    for centre in unstacked(centres.transpose(0, 1)):
-        shares.append(centre.clone().eq_(nearest).mul_(weights))
-        weights = weights - shares[-1]
-    return padded(torch.cat(shares, 1), width)
+    for centre in others:
+        shares.append(centre.eq_(nearest).mul_(weights))
+        weights.sub_(shares[-1])
+    return padded(torch.cat([*shares, weights], 1), width)
+
+
+def exponentials(gaps: Tensor, scale: Tensor | float) -> Tensor:
+    """exp(scale·gaps) in place, for gaps of at most 0. Base 2 is the fast one on every device."""
+    lowest = _LOWEST[gaps.dtype] / math.log(2)
+    return gaps.mul_(scale / math.log(2)).clamp_(lowest, 0).exp2_()
+
+
+class _Negatives(NamedTuple):
+    values: Tensor  # their `relative` s, with −∞ in all other columns
+    flags: Tensor | None  # 1 for a negative, where that is needed
+    count: Tensor
+    total: Tensor
+    largest: Tensor  # 0 if there is none
+
+
+def _negatives(s: Tensor, rounded: Tensor, targets: Targets, rule: SoftmaxRule) -> _Negatives:
+    def keep(flags: Tensor) -> None:  # masked_fill_ takes five times as long on a CPU
+        s.clamp_max_(flags.sub_(0.5).mul_(math.inf))
+
+    if targets.ids is not None:
+        keep(targets.ids.expand_as(s).clone().ne_(targets.ids[targets.columns]).to(s.dtype))
+    if rule.ignore_above < math.inf:
+        keep(s.clone().le_((rounded + rule.ignore_above)[:, None]))
+    flags, count = None, torch.full_like(rounded, targets.classes - 1)
+    if targets.ids is not None or rule.ignore_above < math.inf or rule.smoothing > 0:
+        flags = s.clone().gt_(-math.inf)
+        count = flags.sum(1)
+    return _Negatives(s, flags, count, s.nan_to_num(neginf=0).sum(1), s.amax(1).where(count > 0, 0))
+
+
+class _Costs(NamedTuple):
+    """With ∂cost/∂zₙ = rate·weights + even, which add up to `pushed`."""
+
+    costs: Tensor
+    weights: Tensor
+    rate: Tensor
+    even: Tensor
+    pushed: Tensor
+    pull: Tensor  # ∂cost/∂zₚ
+    by_scale: Tensor  # ∂cost/∂scale through the negatives, if slopes are wanted
+
+
+def _softmax_costs(near: Tensor, far: _Negatives, rule: SoftmaxRule, slopes: bool) -> _Costs:
+    """`near` is the target's logit ÷ scale. It overwrites the negatives' values."""
+    scale, gaps = rule.scale, far.values.sub_(far.largest[:, None])
+    weights = exponentials(gaps.clone() if slopes else gaps, scale)
+    powers, top = weights.sum(1), far.largest - rule.negative_offset
+    total = far.total - far.count * rule.negative_offset
+    log_sum = scale * top + powers.log()
+    costs, push, even = cross_entropy(rule, scale * near, log_sum, scale * total, far.count)
+    rate, pushed, by_scale = push / powers, push + even * far.count, push * top + even * total
+    if slopes:
+        by_scale = by_scale + rate * gaps.nan_to_num_(neginf=0).mul_(weights).sum(1)
+    return _Costs(costs, weights, rate, even, pushed, -pushed, by_scale)
+
+
+def _sigmoid_costs(
+    near: Tensor, far: _Negatives, shifts: Tensor, rule: SoftmaxRule, slopes: bool
+) -> _Costs:
+    z = far.values.add_((shifts - rule.negative_offset)[:, None]).mul_(rule.scale)
+    z, z_p = z.clamp_(min=_LOWEST[z.dtype]), rule.scale * (near + shifts)
+    costs, zeros = softplus(-z_p) + softplus(z).sum(1) * (far.count > 0), torch.zeros_like(near)
+    weights, pull = z.sigmoid() if slopes else z.sigmoid_(), -(-z_p).sigmoid()
+    by_scale = (weights * z).sum(1) / rule.scale + pull * shifts if slopes else zeros
+    return _Costs(costs, weights, zeros + 1, zeros, weights.sum(1), pull, by_scale)
+
+
+def _column_weights(
+    far: _Negatives, stripe: Stripe, columns: Columns, down: Direction, rule: SoftmaxRule
+) -> Tensor:
+    """∂cost/∂z of the columns' softmaxes, which leave out the column's part of s, not the row's."""
+    tops = columns.offsets.nan_to_num(neginf=0) + down.largest
+    weights = exponentials((far.values + stripe.offsets[:, None]).sub_(tops), rule.scale)
+    weights.mul_(down.rate)
+    return weights if far.flags is None else weights.addcmul_(down.even, far.flags)
 
 
 @fused
@@ -122,102 +204,67 @@ def _row_pass(
     rule: SoftmaxRule,
     request: Request,
     precision: Precision,
-    turned: Direction | None,
+    down: Direction | None,
 ) -> Found:
     target, scale = _measure(targets, stripe, frames), rule.scale
-    is_ignoring, is_smoothing = rule.ignore_above < math.inf, rule.smoothing > 0
     # To compare it with other columns, the target must be rounded as they are.
     at_target = Columns(*(None if x is None else x[targets.columns] for x in columns))
     rounded = stripe.relative(targets.products, at_target).amax(1)
+    s, centres, nearest = stripe.relative(product, columns), None, None
+    if rule.sub_centers > 1:
+        centres = s[:, : rule.sub_centers * targets.classes].unflatten(1, (-1, targets.classes))
+        nearest = centres.amax(1)
+        s = nearest.clone()
+    far = _negatives(s, rounded, targets, rule)
+    from_columns = None if down is None else _column_weights(far, stripe, columns, down, rule)
 
-    s = centres = stripe.relative(product, columns)
-    if targets.columns.shape[1] > 1:
-        centres = s[:, : targets.columns.shape[1] * targets.classes].unflatten(
-            1, (-1, targets.classes)
-        )
-        s = centres.amax(1)
-    if targets.ids is not None:
-        s.masked_fill_(targets.ids == targets.ids[targets.columns], -math.inf)
-    if is_ignoring:
-        s.masked_fill_(s > (rounded + rule.ignore_above)[:, None], -math.inf)
-    count = torch.full_like(rounded, targets.classes - 1)
-    is_negative = None
-    if is_ignoring or targets.ids is not None or (is_smoothing and request.grad):
-        is_negative = s.clone().gt_(-math.inf)
-        count = is_negative.sum(1)
-    total, largest = s.nan_to_num(neginf=0).sum(1), s.amax(1)
-    hits = rounded > largest
-    largest = largest.where(count > 0, 0)
-
-    zeros, lowest = torch.zeros_like(total), LOWEST[s.dtype]
-    change, by_s, by_angle = (
-        angular_margin(target.distance, rule.angle) if rule.angular else (zeros, zeros, zeros)
-    )
-    near = target.relative + change - rule.positive_offset  # the target's logit ÷ scale
+    zeros, from_one = torch.zeros_like(rounded), 1 - stripe.shifts()
+    margin = (
+        angular_margin(target.distance, rule.angle) if rule.angular else Margin(zeros, zeros, zeros)
+    )  # type: ignore[arg-type]
+    near = target.relative + margin.change - rule.positive_offset
     if rule.form == "sigmoid":
-        near = near + stripe.shifts()
-        z = s.add_((stripe.shifts() - rule.negative_offset)[:, None]).mul_(scale).clamp_(min=lowest)
-        costs = softplus(-scale * near) + softplus(z).sum(1) * (count > 0)
-        weights = z.sigmoid() if request.slopes else z.sigmoid_()
-        pushed, pull = weights.sum(1), -(-scale * near).sigmoid()
-        by_far = (weights * z).sum(1) / scale if request.slopes else zeros
-        rate, even = zeros + 1, zeros
+        row = _sigmoid_costs(near, far, stripe.shifts(), rule, request.slopes)
     else:
-        gaps = s if centres is s and turned is None else s.clone()
-        gaps.sub_(largest[:, None]).mul_(scale).clamp_(min=lowest)
-        weights = gaps.exp() if request.slopes else gaps.exp_()
-        powers, top = weights.sum(1), largest - rule.negative_offset
-        far = total - count * rule.negative_offset
-        costs, push, even = cross_entropy(
-            rule, scale * near, scale * top + powers.log(), scale * far, count
-        )
-        rate, pushed = push / powers, push + even * count
-        pull = -pushed
-        below_top = (weights * gaps).sum(1) / scale if request.slopes else zeros
-        by_far = push * top + rate * below_top + even * far
-
-    from_one = 1 - stripe.shifts()
+        row = _softmax_costs(near, far, rule, request.slopes)
     sums = RowSums(
-        costs=costs,
+        costs=row.costs,
         terms=zeros + 1,
         positives=zeros + 1,
-        negatives=count,
+        negatives=far.count,
         to_positives=target.distance if frames.own.normalize else from_one - target.relative,
-        to_negatives=count * from_one - total,
-        hits=hits,
-        scale=by_far + pull * near,
+        to_negatives=far.count * from_one - far.total,
+        hits=(rounded > far.largest) | (far.count == 0),
+        scale=row.by_scale + row.pull * near,
         positive_scale=zeros,
-        positive_offset=-scale * pull,
-        negative_offset=-scale * pushed,
-        angle=scale * pull * by_angle,
+        positive_offset=-scale * row.pull,
+        negative_offset=-scale * row.pushed,
+        angle=scale * row.pull * margin.by_angle,
     ).stacked()
-    direction = torch.stack(Direction(largest, rate, even, pull))
     if not request.grad:
-        return Found(sums, direction=direction)
+        return Found(
+            sums, direction=torch.stack(Direction(far.largest, row.rate, row.even, row.pull))
+        )
 
+    weights = row.weights
     factors = scale * (zeros + 1 if request.anchor_weights is None else request.anchor_weights)
     # A softmax's pushes and pull cancel exactly, if they are added in this order.
-    totals, pair = factors * ((pushed + pull) + pull * by_s), factors * pull * (1 + by_s)
-    is_exponential = rule.form != "sigmoid" and not is_smoothing and turned is None
-    if is_exponential:
-        factors = factors * rate
-    elif is_smoothing and is_negative is not None:
-        weights.mul_(rate[:, None]).addcmul_(even[:, None], is_negative)
-    elif turned is not None:
-        weights.mul_(rate[:, None])
-    if turned is not None:
-        turned_pull = turned.pull[target.columns]
-        down = s.add_(stripe.offsets[:, None]).sub_(
-            columns.offsets.nan_to_num(neginf=0) + turned.largest
-        )
-        down = down.mul_(scale).clamp_(lowest, 0).exp_().mul_(turned.rate)
-        if is_smoothing and is_negative is not None:
-            down.addcmul_(turned.even, is_negative)
-        totals = totals + scale * (down.sum(1) + turned_pull)
-        pair = pair + scale * turned_pull
-        weights, factors = down.addcmul_(weights, (factors / scale)[:, None]), zeros + scale
-    if centres is not s:
-        weights = to_nearest_centres(weights, centres, s, product.shape[1])
+    totals = factors * ((row.pushed + row.pull) + row.pull * margin.by_s)
+    pair = factors * row.pull * (1 + margin.by_s)
+    is_exponential = rule.form != "sigmoid" and not rule.smoothing > 0 and down is None
+    if rule.smoothing > 0 and far.flags is not None:
+        weights.mul_(row.rate[:, None]).addcmul_(row.even[:, None], far.flags)
+    else:
+        factors = factors * row.rate
+    if down is not None and from_columns is not None:
+        totals = totals + scale * (from_columns.sum(1) + down.pull[target.columns])
+        pair = pair + scale * down.pull[target.columns]
+        weights, factors = from_columns.addcmul_(weights, (factors / scale)[:, None]), zeros + scale
+    if centres is not None and nearest is not None:
+        weights = to_nearest_centres(weights, centres, nearest, product.shape[1])
     rounding = Weights.of_shares if is_exponential else Weights.of
-    pairs = Pairs(target.columns, target.centred, pair)
-    return Found(sums, rounding(weights, factors, totals, precision), pairs, direction)
+    return Found(
+        sums,
+        rounding(weights, factors, totals, precision),
+        Pairs(target.columns, target.centred, pair),
+    )
