@@ -155,10 +155,11 @@ def against_faiss(queries, k, texts=None, references=200_000):
 
 
 def in_a_map(name, count=2_000_000, queries=1000):
-    """Queries near rows of a float16 map, in classes of 20. The file's pages are not counted."""
+    """Queries near rows of a float16 map, which lie in clusters of 20."""
     with tempfile.NamedTemporaryFile() as file:
         for _ in range(count // 10_000):
-            file.write(torch.randn(10_000, 384).half().numpy().tobytes())
+            block = torch.randn(500, 1, 384) + torch.randn(500, 20, 384)
+            file.write(block.half().numpy().tobytes())
         file.flush()
         corpus, labels = (
             np.memmap(file, np.float16, "r", shape=(count, 384)),

@@ -34,7 +34,7 @@ def checked_rates(name: str, rates: Any) -> CheckedRates:
 def _check_rate(name: str, rate: Any) -> None:
     if not isinstance(rate, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(rate).__name__}")
-    if not 0 < rate < 1:
+    if not 0 < float(rate) < 1:
         raise ValueError(f"{name} is {rate} but must be above 0 and below 1")
 
 
