@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.24)
 option(FASTMINE_ZIG "The compiler is Zig's; setup.py chooses it where the system has none" OFF)
 if(FASTMINE_ZIG)
   set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)  # Zig refuses --dependency-file
+  # Zig turns -O3 into -O2 unless it is addressed to Clang, and keeps a register for the frame.
+  add_compile_options("SHELL:-Xclang -O3" -fomit-frame-pointer)
 endif()
 project(fastmine LANGUAGES CXX)
 
