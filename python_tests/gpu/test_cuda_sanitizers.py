@@ -19,7 +19,7 @@ driver = functools.cache(build.driver)
 
 def barriers():
     for path in sorted([*build.KERNELS.glob("*.cu"), *build.KERNELS.glob("*.cuh")]):
-        for number, line in enumerate(path.read_text().splitlines(), 1):
+        for number, line in enumerate(path.read_text("utf-8").splitlines(), 1):
             if re.search(r"__sync(threads|warp)\(", line):
                 yield pytest.param(path, number, id=f"{path.name}:{number}")
 
