@@ -20,7 +20,7 @@ def test_the_current_streams_handle_is_found():
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             assert torch_private.current_stream_handle(stream.device_index) == stream.cuda_stream
     else:  # a build without CUDA only declares it
-        declared = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+        declared = Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text("utf-8")
         assert "def _cuda_getCurrentRawStream(device: _int) -> _int" in declared
 
 

@@ -113,7 +113,7 @@ def test_a_collapse_is_put_into_words(cli, tmp_path):
     run = tmp_path / "run"
     printed = cli("train", tmp_path / "d.npz", "--out", run, "--steps", 2, "--mining", "hard")
     assert "has collapsed" in printed and "Try --mining semihard" in printed
-    assert "has collapsed" in (run / "report.html").read_text()
+    assert "has collapsed" in (run / "report.html").read_text("utf-8")
     assert "cannot tell images apart" in cli("verify", run, "a.png", "b.png", status=1)
 
 

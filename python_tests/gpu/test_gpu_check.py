@@ -138,14 +138,14 @@ def test_the_page_gets_the_verdicts_but_never_a_rehearsal(tmp_path):
         for entry in (*entries.targets("cpu"), *entries.dense("cpu"))
     ]
     results = {"rehearsal": True, "machine": {"GPU": "G"}, "steps": [], "benchmarks": rows}
-    page, original = tmp_path / "gpu.md", table.PAGE.read_text()
-    page.write_text(original)
+    page, original = tmp_path / "gpu.md", table.PAGE.read_text("utf-8")
+    page.write_text(original, "utf-8")
     with pytest.raises(ValueError, match="rehearsal"):
         table.write_page(results, page)
-    assert page.read_text() == original
+    assert page.read_text("utf-8") == original
 
     table.write_page(results | {"rehearsal": False}, page)
-    text = page.read_text()
+    text = page.read_text("utf-8")
     assert "| 1800×128: 2x the compiled loss | 3.00x | met |" in text
     assert "| The same under CUDA graphs | 1.50x | missed |" in text
     assert "| 8192×128, hard: 2x the compiled loss | 3.10x | met |" in text

@@ -36,7 +36,7 @@ def study(mnist, out, *options):
 def test_short_study_reports_and_resumes_to_the_same_result(mnist, capsys, monkeypatch):
     out = mnist / "study"
     assert study(mnist, out) == 0
-    assert (out / "table.md").read_text() in capsys.readouterr().out
+    assert (out / "table.md").read_text("utf-8") in capsys.readouterr().out
     assert (out / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert np.load(out / "seed-0/indices-importance.npy").shape == (8, 64)
     results = json.loads((out / "results.json").read_text())
