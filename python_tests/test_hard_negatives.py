@@ -199,11 +199,12 @@ def test_bad_input_is_named(options, message):
 def test_crowds_of_ties(instruction_set, classes, kind):
     """Rows that share no column tie, as do copies, of which some have one label throughout."""
     labels = None if classes is None else torch.randint(classes, (1601,))
-    x = F.one_hot(torch.randint(500 if kind == "right angles" else 40, (1601,)), 500).float()
-    x[torch.rand(1601) < 0.2 * (kind == "copies")] = 0
+    which = torch.randint(500 if kind == "right angles" else 130, (1601,))
+    x = (torch.eye(500) if kind == "right angles" else points("grid", 130, 500))[which]
     if classes and kind == "copies":
-        labels[x[:, :20].any(1) | (~x.any(1) & (torch.arange(1601) < 1400))] = 0
-    d = x.sum(1, keepdim=True) + x.sum(1) - 2 * x @ x.T
+        labels[(which < 20) | ((which < 40) & (torch.arange(1601) < 1000))] = 0
+    squares = x.square().sum(1)
+    d = squares[:, None] + squares - 2 * x @ x.T
     d = d.fill_diagonal_(INF) if labels is None else d.masked_fill(labels[:, None] == labels, INF)
     expected = d.argsort(dim=1, stable=True)
     with instruction_sets.forced(instruction_set):
