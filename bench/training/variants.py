@@ -2,10 +2,9 @@
 
     python -m bench.training.variants orl_faces omniglot.npz --out runs/variants
 
-Each is an .npz of images and labels:
+Each is an .npz of images and labels, which `bench.training.orl` takes in place of ORL:
 
-- aligned: ORL's faces, registered to their mean and cut to the inner face.
-- harsh-light: one aligned photo of each person, laid on a relief and lit from 64 directions.
+- harsh-light: one photo of each person, aligned, laid on a relief and lit from 64 directions.
 - misaligned: ORL's photos, each turned, scaled and shifted as by a poor detector.
 - one-photo: Omniglot's characters with a long tail, where seven in ten keep one drawing.
 """
@@ -86,7 +85,7 @@ def harsh_light(faces, labels, random):
     for face in faces[first, 0].numpy():
         heights = relief(face)
         pictures += [lit(face, heights, *x, random) for x in zip(azimuths, elevations, strict=True)]
-    # Even faces that were aligned by hand are off by half a pixel.
+    # Even well-aligned faces are off by half a pixel.
     errors = torch.from_numpy(random.normal(0, 0.012, (len(pictures), 4)))
     pictures = moved(torch.from_numpy(np.array(pictures))[:, None].float(), errors.float(), WHOLE)
     return pictures, labels[first].repeat(64)
@@ -118,9 +117,7 @@ def main():
 
     orl = read_data(args.orl)
     faces = torch.from_numpy(np.array([decode(x)[..., 0] for x in orl.images]))[:, None].float()
-    inner = aligned(faces)
-    save("aligned", inner, orl.labels)
-    save("harsh-light", *harsh_light(inner, orl.labels, random))
+    save("harsh-light", *harsh_light(aligned(faces), orl.labels, random))
     save("misaligned", misaligned(faces, random), orl.labels)
     omniglot = read_data(args.omniglot, "train")
     rows = long_tail(omniglot.labels, random)

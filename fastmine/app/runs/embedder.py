@@ -82,7 +82,7 @@ class Embedder(nn.Module):
 
 def _unlabelled(images: Iterable[ImageLike]) -> LabelledImages:
     # An array of one image would otherwise pass as a list of its rows.
-    shape = images.shape if isinstance(images, np.ndarray) else ()
+    shape = list(images.shape) if isinstance(images, np.ndarray) else []
     one_array = len(shape) == 2 or (len(shape) == 3 and shape[-1] <= 4)
     if one_array or isinstance(images, str | Path | Image.Image):
         raise TypeError("images must be a list; for one image, pass [image]")

@@ -106,6 +106,8 @@ class Recipe:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{flag(name)} is {value} but must be above 0")
+        if not (0 <= self.warmup <= 1 and 0 < self.decay <= 1):
+            raise ValueError(f"warmup {self.warmup} and decay {self.decay} must be shares of a run")
         if not 0 < self.keep <= 1:
             raise ValueError(f"--keep is {self.keep} but must be above 0 and at most 1")
 

@@ -12,8 +12,8 @@ from fastmine.app.training.validation import Validation
 
 log = logging.getLogger(__name__)
 
-SHOWN = "loss", "mining", "margin", "optimizer", "learning_rate", "batch_size", "per_identity"
-SHOWN += "dim", "seed"
+SHOWN = ["loss", "mining", "margin", "optimizer", "learning_rate", "batch_size", "per_identity"]
+SHOWN += ["dim", "seed"]
 
 
 def announce(trainer: Trainer, validation: Validation) -> None:

@@ -31,8 +31,8 @@ SMALL_SIDE, SYMBOL_SIDE = 64, 32
 BY_SIDE = {"nn2": 224, "nn3": 160, "small-resnet": SYMBOL_SIDE + 1, "small-cnn": 0}
 TRIPLET_OPTIONS = {"mining", "margin", "soft", "offline_every"}
 # These decide what a network's weights mean, and by which hashes a run knows its images.
-FIXED_BY_BASE = "model", "image_size", "channels", "fit", "backbone", "dim"
-FIXED_BY_BASE += "batch_norm", "local_contrast"
+FIXED_BY_BASE = ["model", "image_size", "channels", "fit", "backbone", "dim"]
+FIXED_BY_BASE += ["batch_norm", "local_contrast"]
 
 FEWEST_STEPS = 30
 SCRATCH_BATCH, SCRATCH_PASSES, SCRATCH_STEPS = 64, 150, 5000
@@ -55,6 +55,7 @@ def make_recipe(given: Options, data: LabelledImages, base: Recipe | None = None
     else:
         network = _new_network(given, sides, channels)
         is_paper = given.get("model") in PAPER_SIZES
+    training: Options
     if is_paper:
         training = {"optimizer": Recipe.optimizer, "batch_size": Recipe.batch_size}
     elif network["backbone"]:
