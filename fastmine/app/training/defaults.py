@@ -62,7 +62,7 @@ def make_recipe(given: Options, data: LabelledImages, base: Recipe | None = None
         training = _for_pretrained(given, len(data), sides)
     else:
         training = _from_scratch(given, len(data), sides)
-    options = training | network | {"bit_depth": bit_depth} | given
+    options: Options = training | network | {"bit_depth": bit_depth} | given
 
     options.setdefault("chunk_size", max(CHUNK_PIXELS // math.prod(network["image_size"]), 2))
     if options.get("steps") != 0 and not base:  # those two depend on whom the weights have seen
