@@ -19,11 +19,12 @@ from fastmine.app.data.statistics import BIT_DEPTHS
 
 def upgraded_recipe(recipe: dict[str, Any], version: int) -> dict[str, Any]:
     """The recipe with the choices that its format did not store."""
+    recipe = dict(recipe)
     if version < 3:
-        recipe = recipe | {"fit": "crop", "first_format": version}
+        recipe |= {"fit": "crop", "first_format": version}
     if version < 4:
         warmup = 0.1 if recipe.get("backbone") else 0.0
-        recipe = recipe | {"warmup": warmup, "lighting": "brightness"}
+        recipe |= {"warmup": warmup, "lighting": "brightness"}
     return recipe
 
 
