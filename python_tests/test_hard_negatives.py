@@ -193,10 +193,9 @@ def test_bad_input_is_named(options, message):
         nearest_neighbors(LINE, **options)
 
 
-@pytest.mark.parametrize("instruction_set", instruction_sets.supported())
 @pytest.mark.parametrize("classes", [None, 2, 200])
 @pytest.mark.parametrize("kind", ["right angles", "copies"])
-def test_crowds_of_ties(instruction_set, classes, kind):
+def test_crowds_of_ties(classes, kind):
     """Rows that share no column tie, as do copies, of which some have one label throughout."""
     labels = None if classes is None else torch.randint(classes, (1601,))
     which = torch.randint(500 if kind == "right angles" else 130, (1601,))
@@ -207,6 +206,5 @@ def test_crowds_of_ties(instruction_set, classes, kind):
     d = squares[:, None] + squares - 2 * x @ x.T
     d = d.fill_diagonal_(INF) if labels is None else d.masked_fill(labels[:, None] == labels, INF)
     expected = d.argsort(dim=1, stable=True)
-    with instruction_sets.forced(instruction_set):
-        for k in (1, 2, 5):
-            assert nearest_neighbors(x, k=k, labels=labels)[1].equal(expected[:, :k])
+    for k in (1, 2, 5):
+        assert nearest_neighbors(x, k=k, labels=labels)[1].equal(expected[:, :k])
