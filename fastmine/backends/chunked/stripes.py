@@ -20,7 +20,7 @@ from .products import ALIGNMENT, TOP, Precision, aligned, padded, parts
 
 # A stripe's size, unless the rows themselves are larger, and the numbers in a block of rows. A
 # CPU's stay in its cache. A GPU's take long enough to hide their launches.
-CPU_PAIRS, GPU_BYTES = 2**21, 400_000_000
+CPU_PAIRS, GPU_BYTES = 2**21, 800_000_000
 CPU_BLOCK, GPU_BLOCK = 2**19, 2**25
 _SHORTEST, _TALLEST = 128, 4096
 _PAIR_BYTES = {"plain": 8, "half": 6, "split": 10}  # of a product and its weights
