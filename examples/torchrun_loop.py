@@ -5,9 +5,6 @@ torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/torchrun_loop.py
 
 import torch
 import torch.distributed as dist
-
-# Imported later, as optimisers do, this holds on to the group, whose threads can abort the exit.
-import torch.distributed.nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -16,8 +16,8 @@ from PIL import Image
 from python_tests.systems import skip_without_torchrun
 
 ROOT = Path(__file__).parents[1]
-# These take a path, and get made-up data below.
-ON_REAL_DATA = {"banking77_data", "false_negatives", "banking77", "omniglot"}
+# These take a path, and get made-up data below, or in python_tests/distributed.
+ON_REAL_DATA = {"banking77_data", "false_negatives", "banking77", "omniglot", "torchrun_omniglot"}
 EXAMPLES = sorted(p for p in (ROOT / "examples").glob("*.py") if p.stem not in ON_REAL_DATA)
 IN_A_NEW_PROCESS = {"plain_loop", "torchrun_loop"}
 TRAINING = {

@@ -8,8 +8,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def world_size(group: Any = None) -> int:
-    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size(group) if has_ranks() else 1
 
 
 class Shares(NamedTuple):

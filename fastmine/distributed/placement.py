@@ -6,11 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from .agreement import default_device
-from .collectives import world_size
+from .collectives import has_ranks, world_size
 
 
 def own_classes(num_classes: int, group: Any) -> range:
@@ -25,7 +26,7 @@ def new_weight(shape: tuple[int, ...], classes: range, group: Any, device: Any) 
 
     As a `DTensor`, it shows checkpoints that it and its optimiser's state differ between ranks.
     """
-    is_alone = world_size(group) == 1
+    is_alone = not has_ranks()
     device = default_device(group) if device is None and not is_alone else device
     rows = torch.empty(len(classes), *shape[1:], device=device)
     # Ranks that were seeded alike get different rows, and their generators stay alike.
@@ -33,16 +34,23 @@ def new_weight(shape: tuple[int, ...], classes: range, group: Any, device: Any) 
     rows.normal_(std=shape[-1] ** -0.5, generator=torch.Generator(rows.device).manual_seed(seed))
     if is_alone:
         return nn.Parameter(rows)
-    from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # slow to import
-
     mesh = DeviceMesh.from_group(dist.group.WORLD if group is None else group, rows.device.type)
+    return nn.Parameter(_sharded(rows, shape, mesh))
+
+
+def _sharded(rows: Tensor, shape: tuple[int, ...], mesh: DeviceMesh) -> Tensor:
+    from torch.distributed.tensor import DTensor, Shard  # slow to import
+
     whole = torch.empty(shape, device="meta")
-    weight = DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
-    return nn.Parameter(weight)
+    return DTensor.from_local(rows, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+
+def _is_sharded(x: Any) -> bool:
+    return hasattr(x, "device_mesh")
 
 
 def own_rows(weight: Any) -> Tensor:
-    if not hasattr(weight, "to_local"):
+    if not _is_sharded(weight):
         return weight
     if weight.device.type != (home := weight.device_mesh.device_type):
         raise RuntimeError(
@@ -50,6 +58,21 @@ def own_rows(weight: Any) -> Tensor:
             "give ShardedClassifierLoss its device when you make it"
         )
     return weight.to_local()
+
+
+def fitted(loaded: Any, weight: Any, classes: range) -> Any:
+    """What a `state_dict` holds, as this rank can load it: its own part of a whole weight."""
+    if not _is_sharded(weight) or getattr(loaded, "shape", None) != weight.shape:
+        return loaded  # torch says what is wrong, if anything is
+    if not _is_sharded(loaded):
+        rows = loaded.detach()[classes.start : classes.stop].to(weight.device, copy=True)
+        return _sharded(rows, weight.shape, weight.device_mesh)
+    if loaded.device_mesh.get_coordinate() != weight.device_mesh.get_coordinate():
+        raise RuntimeError(
+            "this state_dict holds another rank's classes, since torch.save keeps only those of "
+            "the rank that calls it; save with torch.distributed.checkpoint"
+        )
+    return loaded
 
 
 @functools.cache

@@ -25,6 +25,7 @@ from .totals import unit_rows
 # The rows of the weight in a block. A CPU's stay in its cache, and a GPU's hide their launches.
 CPU_BLOCK, GPU_BLOCK = 2**13, 2**16
 _MOST_BLOCKS = 32  # as each row's sums over each are kept
+_TARGET_NUMBERS = 2**21  # measured at once, in float64
 
 
 class ShardSums(NamedTuple):
@@ -63,12 +64,13 @@ def shard_sums(
     is_plain = not rule.smoothing and weight.shape[1] == 1
     passes = cpu_negatives if rows.is_cpu and is_plain and objective.backend is None else negatives
     shard = _Shard(labels, used, rule, passes, asks_low_precision(rows, weight), ranks)
-    largest, log_sum, total, centres = _Negatives.apply(rows, weight, rule.scale, shard)
-
-    u, v = unit_rows(rows)[:, None], unit_rows(centres)
-    distances = ((u - v).square().sum(2) / 2).where(u.any(2) & v.any(2), 1)
+    largest, log_sum, total, distance = _Sums.apply(rows, weight, rule.scale, shard)
     count = len(weight if used is None else used) - is_here.to(total.dtype)
-    return ShardSums(largest, log_sum, total, count, distances.min(1).values * is_here)
+    return ShardSums(largest, log_sum, total, count, distance * is_here)
+
+
+def common_type(rows: Tensor, weight: Tensor) -> torch.dtype:
+    return torch.promote_types(working_type(rows), working_type(weight))
 
 
 def _sampled(labels: Tensor, classes: int, share: float) -> Tensor:
@@ -92,20 +94,31 @@ def _blocks(rows: Tensor, weight: Tensor, shard: _Shard) -> Iterator[tuple[slice
         yield classes, batch._replace(refs=refs, labels=shard.labels - first)
 
 
-def _own_classes(shard: _Shard) -> Tensor:
-    """Any class stands in for one that is elsewhere."""
-    places = shard.labels.clamp(min=0)
-    return places if shard.used is None else shard.used[places]
+def _targets(rows: Tensor, weight: Tensor, shard: _Shard) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows at a time, and their classes. Any class stands in for one that is elsewhere."""
+    if not len(weight):
+        return
+    own = shard.labels if shard.used is None else shard.used[shard.labels]
+    # A GPU adds the gradients of one class one after another, so the stand-ins differ.
+    own = own.where(shard.labels >= 0, torch.arange(len(rows), device=own.device) % len(weight))
+    step = _TARGET_NUMBERS // weight.shape[1:].numel() + 1
+    for first in range(0, len(rows), step):
+        yield slice(first, first + step), own[first : first + step]
+
+
+def _distances(rows: Tensor, centres: Tensor) -> Tensor:
+    """1 − s between each row and the nearest of its K centres, with all its digits."""
+    u, v = unit_rows(rows)[:, None], unit_rows(centres)
+    return ((u - v).square().sum(2) / 2).where(u.any(2) & v.any(2), 1).min(1).values
 
 
 def _rule(shard: _Shard, rows: Tensor, weight: Tensor, scale: Tensor) -> SoftmaxRule:
-    dtype = torch.promote_types(working_type(rows), weight.dtype)
-    numbers: Any = {"scale": scale.to(dtype), "sub_centers": weight.shape[1]}
-    return SoftmaxRule(smoothing=shard.rule.smoothing, **numbers)
+    working: Any = scale.to(common_type(rows, weight))
+    return SoftmaxRule(scale=working, smoothing=shard.rule.smoothing, sub_centers=weight.shape[1])
 
 
-class _Negatives(torch.autograd.Function):
-    """Also picks the rows' own classes, since autograd would give that a second whole gradient."""
+class _Sums(torch.autograd.Function):
+    """Also measures the targets, since autograd would give them a second whole gradient."""
 
     @staticmethod
     def forward(
@@ -122,28 +135,31 @@ class _Negatives(torch.autograd.Function):
                     log_sum=sums.log_sum.logaddexp(block.log_sum),
                     total=sums.total + block.total,
                 )
+            distances = torch.zeros_like(none)
+            for part, classes in _targets(rows, weight, shard):
+                distances[part] = _distances(rows[part], weight[classes])
         ctx.shard = shard
         ctx.save_for_backward(rows, weight, scale, sums.log_sum)
         ctx.mark_non_differentiable(sums.largest)
-        if not len(weight):
-            return *sums, weight.new_zeros(len(rows), *weight.shape[1:])
-        return *sums, weight[_own_classes(shard)]
+        return *sums, distances
 
     @staticmethod
     @once_differentiable
     def backward(
-        ctx: Any, _: Tensor, by_log_sum: Tensor, by_total: Tensor, by_centres: Tensor
+        ctx: Any, _: Tensor, by_log_sum: Tensor, by_total: Tensor, by_distance: Tensor
     ) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
         rows, weight, scale, log_sum = (x.detach() for x in ctx.saved_tensors)
         _, for_weight, for_scale, _ = ctx.needs_input_grad
         shard, rule = ctx.shard, _rule(ctx.shard, rows, weight, scale)
         request = Request(grad=True, ref_grad=for_weight, slopes=for_scale)
-        grad, slope = torch.zeros_like(rows, dtype=working_type(rows)), torch.zeros_like(scale)
+        grad, slope = (
+            torch.zeros_like(rows, dtype=common_type(rows, weight)),
+            torch.zeros_like(scale),
+        )
         weight_grad = torch.zeros_like(weight) if for_weight else None
         with without_autocast(rows.device):
-            for (classes, batch), sums in zip(
-                _blocks(rows, weight, shard), ctx.blocks, strict=True
-            ):
+            blocks = zip(_blocks(rows, weight, shard), ctx.blocks, strict=True)
+            for (classes, batch), sums in blocks:
                 share = (sums.log_sum - log_sum).exp().masked_fill(log_sum == -math.inf, 0)
                 upstream = Upstream(by_log_sum * share / shard.ranks, by_total / shard.ranks)
                 block = shard.passes.negative_gradients(batch, rule, sums, upstream, request)
@@ -152,6 +168,14 @@ class _Negatives(torch.autograd.Function):
                 if weight_grad is not None:
                     by_class = block.ref_grad.unflatten(0, (weight.shape[1], -1)).transpose(0, 1)
                     weight_grad[classes] = by_class.to(weight.dtype)
-        if weight_grad is not None and len(weight):
-            add_rows(weight_grad, _own_classes(shard), by_centres / shard.ranks)
+            for part, classes in _targets(rows, weight, shard):
+                pair = [x.to(grad.dtype).requires_grad_() for x in (rows[part], weight[classes])]
+                with torch.enable_grad():
+                    distances = _distances(*pair)
+                by_rows, by_centres = torch.autograd.grad(
+                    distances, pair, by_distance[part] / shard.ranks
+                )
+                grad[part] += by_rows
+                if weight_grad is not None:
+                    add_rows(weight_grad, classes, by_centres.to(weight.dtype))
         return grad.mul_(shard.ranks), weight_grad, slope * shard.ranks if for_scale else None, None

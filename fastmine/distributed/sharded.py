@@ -14,20 +14,21 @@ from torch import Tensor, nn
 
 from ..arguments.batches import Labels
 from ..arguments.values import check_choice, check_count, check_number
-from ..backends.protocol import SLOPES, LossSums, SoftmaxRule, sums_type, working_type
+from ..backends.protocol import SLOPES, LossSums, SoftmaxRule, sums_type
 from ..backends.softmax_formulas import angular_margin, cross_entropy, logits, masked_softmax
 from ..modules import ArcFaceLoss, CosFaceLoss
 from ..stats import Stats, read_stats
+from ..torch_private import EditsLoadedState
 from .agreement import Agreement, has_gradient
 from .collectives import with_averaged_gradient, world_size
-from .placement import keep_from_ddp, new_weight, own_classes, own_rows
-from .shard_sums import ShardSums, shard_sums
+from .placement import fitted, keep_from_ddp, new_weight, own_classes, own_rows
+from .shard_sums import ShardSums, common_type, shard_sums
 from .totals import whole_loss
 
 _BACKENDS = None, "chunked"
 
 
-class ShardedClassifierLoss(nn.Module):
+class ShardedClassifierLoss(EditsLoadedState, nn.Module):
     """`ArcFaceLoss` or `CosFaceLoss`, of whose classes each rank of `group` holds a part.
 
     It is called as `GlobalBatchLoss` is, with this rank's batch, and follows the same rules. The
@@ -41,7 +42,7 @@ class ShardedClassifierLoss(nn.Module):
 
     Attributes:
         classes: this rank's range of classes.
-        weight: on several ranks a `DTensor`, whose `to_local()` has the rows of those classes.
+        weight: in a process group a `DTensor`, whose `to_local()` has the rows of those classes.
     """
 
     def __init__(
@@ -80,6 +81,10 @@ class ShardedClassifierLoss(nn.Module):
     def forward(self, embeddings: Tensor, labels: Labels, **options: Any) -> Tensor:
         """`options` hold for this call alone, such as a `margin` for each of this rank's rows."""
         return torch.compiler.disable(self._across_ranks)(embeddings, labels, options)
+
+    def edit_loaded_state(self, state: dict[str, Any], prefix: str) -> None:
+        if (name := prefix + "weight") in state:
+            state[name] = fitted(state[name], self.weight, self.classes)
 
     def extra_repr(self) -> str:
         shown = ("classes", "sample", *self._option_names)
@@ -128,7 +133,7 @@ class ShardedClassifierLoss(nn.Module):
             sample,
             world_size(self.group),
         )
-        dtype = torch.promote_types(working_type(embeddings), weight.dtype)
+        dtype = common_type(embeddings, weight)
         every = ShardSums(*shares.to_owners(torch.stack(mine, 1)).unbind(2))
         costs, sums = _joined(every, rule, dtype)
         costs = costs if objective.reduction == "none" else costs.sum()

@@ -32,6 +32,8 @@ def run_cases():
 def one_stage(folder, stage, rank):
     run_cases()
     sharded_cases.resume(folder, stage)
+    if stage == 0:
+        sharded_cases.run_the_example(folder)
 
 
 def lose_a_rank(is_sharded, rank):

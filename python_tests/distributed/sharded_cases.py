@@ -2,9 +2,14 @@
 
 import contextlib
 import copy
+import io
 import itertools
+import re
+import runpy
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -66,7 +71,7 @@ def check_every_option_with_uneven_shards():
         shared, alone = both(kind, classes, **copy.deepcopy(options))
         labels = torch.randint(classes, (ROWS,))
         x = X / 4 + alone.weight.detach()[labels].view(ROWS, -1, 5)[:, 0]
-        with mock.patch.object(shard_sums, "CPU_BLOCK", 6):
+        with mock.patch.multiple(shard_sums, CPU_BLOCK=6, _TARGET_NUMBERS=40):
             compare_head(shared, alone, x * (torch.arange(ROWS) != 3)[:, None], labels, sizes)
 
 
@@ -199,6 +204,17 @@ def on_ranks_a_group_of_some_ranks():
         assert_close(head(X[rows], LABELS[rows]), alone(X, LABELS))
 
 
+def on_ranks_a_whole_weight_loads_and_another_ranks_part_does_not():
+    head, alone = ShardedClassifierLoss(ArcFaceLoss, 12, 5), ArcFaceLoss(12, 5)
+    head.load_state_dict(alone.state_dict())
+    assert whole(head.weight.detach()).equal(alone.weight)
+    torch.save(head.state_dict(), file := io.BytesIO())
+    dist.broadcast_object_list(saved := [file.getvalue()])
+    refused = pytest.raises(RuntimeError, match="another rank's classes")
+    with refused if rank() else contextlib.nullcontext():
+        head.load_state_dict(torch.load(io.BytesIO(saved[0])))
+
+
 def resume(path, stage):
     """Loads what the last stage saved from another number of ranks, trains on, and saves."""
     rows, is_alone = own(SIZES[ranks()][0]), ranks() == 1
@@ -222,3 +238,22 @@ def resume(path, stage):
     losses = train(model, optimizer, X[rows], LABELS[rows], 2)
     dcp.save(state(), checkpoint_id=path / str(stage), no_dist=is_alone)
     assert_close(losses, torch.load(path / "curve0.pt")[2 * stage :][:2])
+
+
+def run_the_example(folder):
+    data = folder / f"omniglot{rank()}.npz"
+    blocks = 255 * torch.randint(2, (5, 7, 7)).numpy().repeat(2, 0)
+    np.savez(data, train_images=blocks.repeat(4, 1).repeat(4, 2), train_labels=np.arange(10) // 2)
+    with (
+        mock.patch.multiple(
+            dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+        ),
+        mock.patch("sys.argv", ["", str(data), "--steps=6"]),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+    ):
+        runpy.run_path(Path(__file__).parents[2] / "examples" / "torchrun_omniglot.py")
+    if rank() == 0:
+        sharded, alone = (
+            np.array(re.findall(r"loss ([\d.]+)", out.getvalue()), float).reshape(6, 2).T
+        )
+        assert sharded == pytest.approx(alone, abs=0.01) and sharded[-1] < sharded[0] / 2
