@@ -34,7 +34,8 @@ def new_weight(shape: tuple[int, ...], classes: range, group: Any, device: Any) 
     rows.normal_(std=shape[-1] ** -0.5, generator=torch.Generator(rows.device).manual_seed(seed))
     if is_alone:
         return nn.Parameter(rows)
-    mesh = DeviceMesh.from_group(dist.group.WORLD if group is None else group, rows.device.type)
+    group = dist.group.WORLD if group is None else group
+    mesh = DeviceMesh.from_group(group, rows.device.type)
     return nn.Parameter(_sharded(rows, shape, mesh))
 
 
@@ -47,6 +48,10 @@ def _sharded(rows: Tensor, shape: tuple[int, ...], mesh: DeviceMesh) -> Tensor:
 
 def _is_sharded(x: Any) -> bool:
     return hasattr(x, "device_mesh")
+
+
+def _ranks_of(weight: Any) -> set[int]:
+    return set(weight.device_mesh.mesh.tolist()) if _is_sharded(weight) else {dist.get_rank()}
 
 
 def own_rows(weight: Any) -> Tensor:
@@ -91,7 +96,14 @@ def keep_from_ddp(kind: type[nn.Module]) -> None:
                 f"{kind.__name__} needs no DistributedDataParallel, as each rank has its own "
                 "classes; wrap only the network"
             )
-        modules = child.named_modules(remove_duplicate=False)
-        parent.parameters_to_ignore.update(f"{n}.weight" for n, m in modules if isinstance(m, kind))
+        ranks = set(dist.get_process_group_ranks(parent.process_group))
+        for name, module in child.named_modules(remove_duplicate=False):
+            if isinstance(module, kind):
+                if _ranks_of(module.weight) != ranks:
+                    raise ValueError(
+                        f"the classes of {name} must be spread over the ranks of the "
+                        "DistributedDataParallel around it, or their copies would drift apart"
+                    )
+                parent.parameters_to_ignore.add(f"{name}.weight")
 
     register_module_module_registration_hook(on_registration)

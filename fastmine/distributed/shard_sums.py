@@ -34,7 +34,7 @@ class ShardSums(NamedTuple):
     largest: Tensor  # as in `NegativeSums`
     log_sum: Tensor
     total: Tensor
-    count: Tensor  # of negatives
+    negatives: Tensor  # how many
     distance: Tensor  # 1 − s for the row's own class, or 0 if that is on another rank
 
 

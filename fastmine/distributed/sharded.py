@@ -28,7 +28,7 @@ from .totals import whole_loss
 _BACKENDS = None, "chunked"
 
 
-class ShardedClassifierLoss(EditsLoadedState, nn.Module):
+class ShardedClassifierLoss(EditsLoadedState, nn.Module):  # type: ignore[misc]
     """`ArcFaceLoss` or `CosFaceLoss`, of whose classes each rank of `group` holds a part.
 
     It is called as `GlobalBatchLoss` is, with this rank's batch, and follows the same rules. The
@@ -154,12 +154,9 @@ def _on_device(number: float | Tensor, rows: Tensor) -> Tensor:
 
 def _joined(shards: ShardSums, rule: SoftmaxRule, dtype: torch.dtype) -> tuple[Tensor, LossSums]:
     """The costs of this rank's rows, given each of their sums from every rank."""
-    log_sum = masked_softmax(shards.log_sum.T, shards.count.T > 0).log_sum
-    total, count, distance = (
-        shards.total.sum(0),
-        shards.count.detach().sum(0),
-        shards.distance.sum(0),
-    )
+    log_sum = masked_softmax(shards.log_sum.T, shards.negatives.T > 0).log_sum
+    total, distance = shards.total.sum(0), shards.distance.sum(0)
+    count = shards.negatives.detach().sum(0)
     change: Any = angular_margin(distance, rule.angle).change if rule.angular else 0  # type: ignore[arg-type]
     z = logits(rule, 1 - distance + change, positive=True).values
     costs = cross_entropy(rule, z, log_sum, rule.scale * total, count).costs

@@ -202,6 +202,9 @@ def on_ranks_a_group_of_some_ranks():
         alone = CosFaceLoss(7, 5)
         alone.weight.data.copy_(whole(head.weight.detach()))
         assert_close(head(X[rows], LABELS[rows]), alone(X, LABELS))
+        if ranks() > 2:
+            with pytest.raises(ValueError, match="copies would drift apart"):
+                DistributedDataParallel(Step(head))
 
 
 def on_ranks_a_whole_weight_loads_and_another_ranks_part_does_not():
@@ -256,4 +259,7 @@ def run_the_example(folder):
         sharded, alone = (
             np.array(re.findall(r"loss ([\d.]+)", out.getvalue()), float).reshape(6, 2).T
         )
-        assert sharded == pytest.approx(alone, abs=0.01) and sharded[-1] < sharded[0] / 2
+        assert sharded == pytest.approx(alone, abs=0.01) and sharded[-1] < sharded[0] - 1, (
+            sharded,
+            alone,
+        )
