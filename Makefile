@@ -4,7 +4,7 @@ IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 OLDEST_TRITON := .venv/triton-3.6
 
-.PHONY: setup demo test lint bench bench-docs bench-core bench-compat bench-importance bench-metrics bench-training sanitize mutate floors gpu-compile gpu-check test-windows test-arm check-macos test-two-hosts bench-distributed
+.PHONY: setup demo test lint bench bench-docs bench-core bench-corners bench-compat bench-importance bench-metrics bench-training sanitize mutate floors gpu-compile gpu-check test-windows test-arm check-macos test-two-hosts bench-distributed
 
 setup: .venv/installed
 
@@ -30,7 +30,7 @@ lint: setup
 
 # One at a time, even under make -j.
 bench:
-	$(MAKE) -j1 bench-core bench-compat bench-importance bench-metrics bench-training bench-distributed
+	$(MAKE) -j1 bench-core bench-corners bench-compat bench-importance bench-metrics bench-training bench-distributed
 
 # bench-docs runs only the cases that the manual shows.
 bench-docs: CASES := -k documented
@@ -38,6 +38,9 @@ bench-docs bench-core: setup
 	mkdir -p build
 	$(IN_VENV) MALLOC_ARENA_MAX=1 pytest -q bench/test_operations.py $(CASES) --benchmark-quiet --disable-warnings --benchmark-json build/bench.json
 	$(BIN)/python -m bench.report build/bench.json
+
+bench-corners: setup
+	$(IN_VENV) python -m bench.corners
 
 bench-compat: setup
 	$(IN_VENV) MALLOC_ARENA_MAX=1 pytest -q -s bench/compat

@@ -82,6 +82,48 @@ def test_hardest_picks(shape, form):
     assert_as_good(d, n[:, None], d.where(other, torch.inf).argmin(1, True), has_exact_ties(shape))
 
 
+@pytest.mark.parametrize("bank", [False, True], ids=["alone", "bank"])
+@pytest.mark.parametrize("noise", [1e-2, 1e-4, 0])
+def test_hardest_picks_between_tight_classes(noise, bank):
+    """Class 0 is long and has two others at nearly one distance, so that its members disagree."""
+    labels, centres = torch.randint(5, (900,)), 0.2 * torch.randn(5, 19)
+    centres[:3] = torch.eye(19)[0] * torch.tensor([[0], [0.3], [-0.3 - noise]]) + 1
+    x = centres[labels] + noise * torch.randn(900, 19) * torch.where(labels == 0, 1, 0.02)[:, None]
+    own, options = torch.arange(700 if bank else 900), {"normalize": False}
+    if bank:
+        options |= {"ref_embeddings": x, "ref_labels": labels, "self_indices": own}
+    _, p, n = fastmine.mine_triplets(x[own], labels[own], **options)
+    d = exact_squares(x[own], x)
+    same, other = brute_force.relations(labels[own], labels, own)
+    assert_as_good(d, p[:, None], d.where(same, -1).argmax(1, True), noise == 0)
+    assert_as_good(d, n[:, None], d.where(other, torch.inf).argmin(1, True), noise == 0)
+
+
+@pytest.mark.parametrize("rows", [5, 100], ids=["thin", "tiled"])
+def test_rows_at_right_angles_are_at_a_cosine_distance_of_exactly_one(rows):
+    x = torch.block_diag(torch.rand(rows, 20), torch.rand(rows, 20))
+    assert (fastmine.pairwise_distances(x, cosine=True)[:rows, rows:] == 1).all()
+
+
+def test_a_zero_row_does_not_blur_the_gradient_of_a_collapsed_batch():
+    x, labels = torch.randn(32) + 1e-3 * torch.randn(200, 32), torch.arange(200) // 4
+    x[77] = 0
+    loss = functools.partial(fastmine.contrastive_loss, cosine=True, margin=1.0)
+    [found], [expected] = (value_and_gradients(loss, rows, labels)[1] for rows in (x, x.double()))
+    assert_near(found, expected, 3e-6)
+
+
+def test_a_small_hinge_is_accurate_relative_to_itself():
+    x = points("random", 300)
+    triplets = torch.arange(300).view(3, 100)
+    d = exact_squares(x, x)
+    for a, p, n in triplets.T[:10]:
+        options = {"margin": abs(float(d[a, n] - d[a, p])) + 0.01, "normalize": False}
+        p, n = (p, n) if d[a, p] < d[a, n] else (n, p)
+        loss = fastmine.triplet_loss(x, triplets=(a[None], p[None], n[None]), **options)
+        assert float(loss) == pytest.approx(0.01, rel=1e-6)
+
+
 @functools.lru_cache(maxsize=1)
 def ranked(shape):
     torch.manual_seed(0)

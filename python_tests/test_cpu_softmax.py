@@ -108,6 +108,60 @@ def test_the_promise_in_clusters(kind):
         assert_softmax_matches(ON_CPU, name, arguments, NUMBERS[name][1], floor=1e-30)
 
 
+def assert_gradients_match_float64(batch, rule, weights=None):
+    """Returns the type that the kernel settled on."""
+    request = Request(grad=True, ref_grad=batch.refs is not None, per_anchor=weights is not None)
+    found = cpu.softmax_sums(batch, rule, request._replace(anchor_weights=weights))
+    wide = batch._replace(
+        rows=batch.rows.double(), refs=None if batch.refs is None else batch.refs.double()
+    )
+    request = request._replace(anchor_weights=None if weights is None else weights.double())
+    expected = cpu.softmax_sums(wide, rule, request)
+    assert_near(found.grad, expected.grad, 1e-4)
+    if batch.refs is not None:
+        assert_near(found.ref_grad, expected.ref_grad, 1e-4)
+    return found.grad.dtype
+
+
+@EVERY_SET
+@pytest.mark.parametrize("width", [8, 16, 32, 64])
+def test_the_promise_where_equal_rows_round_alike(width):
+    """Somewhere among these scales, the gradient is just large enough to be kept in float32."""
+    x, labels = torch.randn(2, width).repeat_interleave(200, 0), torch.arange(400)
+    batch = Batch(x, x.clone(), labels, metric="dot", normalize=True)
+    gap = 1 - float(F.cosine_similarity(x[0], x[-1], dim=0))
+    rules = [SoftmaxRule(scale=step / 4 / gap) for step in range(4, 40)]
+    types = {assert_gradients_match_float64(batch, rule) for rule in rules}
+    assert types == {torch.float32, torch.float64}
+
+
+@EVERY_SET
+@pytest.mark.parametrize("alone", [True, False], ids=["alone", "numbered"])
+@pytest.mark.parametrize("noise", [1e-2, 1e-5])
+def test_a_large_batch_in_a_few_tight_clusters_stays_in_float32(noise, alone):
+    labels = torch.randperm(1100) // 4
+    x, keys = torch.randn(3, 21)[labels % 3] + noise * torch.randn(2, 1100, 21)
+    x[labels == 0] = torch.randn(4, 21) if noise > 1e-3 else x[labels == 0]  # some strays
+    batch = Batch(x, labels=labels, metric="dot", normalize=True)
+    if not alone:
+        batch = batch._replace(refs=keys, labels=torch.arange(1100))
+    assert assert_gradients_match_float64(batch, SoftmaxRule(scale=12.0)) is torch.float32
+
+
+def test_the_promise_where_anchors_weights_cancel():
+    x, others = torch.randn(1, 16) + 1e-5 * torch.randn(200, 16), torch.randn(30, 16)
+    batch = Batch(x, others, torch.zeros(200, dtype=torch.int64), metric="dot", normalize=True)
+    weights = torch.tensor([1.0, -1.0]).repeat_interleave(100)
+    assert_gradients_match_float64(batch, SoftmaxRule(scale=3.0), weights)
+
+
+@EVERY_SET
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_multi_hot_partners_are_read_in_their_own_type(dtype):
+    arguments = torch.randn(150, 77).to(dtype), labels_for("multi_hot", 150)
+    assert_softmax_matches(ON_CPU, "supcon", arguments, {})
+
+
 @EVERY_SET
 @pytest.mark.parametrize("noise", [1e-2, 1e-5])
 def test_the_promise_for_collapsed_dot_products(noise):

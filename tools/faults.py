@@ -25,6 +25,8 @@ _TABLE = {
         "tail-mask": ("search/top3_scan.h", "slots < int32_t(relations.ref_count)", "slots >= 0"),
         "tie-rule": ("search/neighbor.h", "row < other.row", "row > other.row"),
         "filter-bound": ("search/quantized.h", "slack_ = 4 *", "slack_ = 0 *"),
+        "subproblem-reach": ("search/subproblems.h", "length(half) + length(", "length("),
+        "subproblem-radius": ("search/subproblems.h", "+ 2 * radius *", "+ 0 * radius *"),
         "cancellation": ("distances/distance_rows.h", "kClose = 1.0 / 512", "kClose = 0"),
         "float-range": ("core/point.h", "? 1.0f / 256 :", "? 0 :"),
         "kept-close-pairs": (
@@ -60,9 +62,13 @@ _TABLE = {
         "ranks-tie-rule": ("search/match_ranks.h", "tied ? rank_in_tie", "false ? rank_in_tie"),
     },
     ("cpu", "test_cpu_softmax.py"): {
-        "softmax-centre": ("softmax/unit_rows.h", "(normalize) store(wide_", "(false) store(wide_"),
-        "softmax-stripes": ("softmax/negatives.h", "first_ > 0);", "false);"),
-        "softmax-cancellation": ("softmax/api.cpp", "return 1.5e-7 * reach", "return 0 * reach"),
+        "softmax-centre": ("softmax/unit_rows.h", "normalize && i < width", "false"),
+        "softmax-stripes": ("softmax/negatives.h", "&& first_ > 0, error", "&& false, error"),
+        "softmax-cancellation": ("softmax/rounding.h", "kWorstError = 0.02", "kWorstError = 1e9"),
+        "softmax-equal-rows": ("softmax/rounding.h", "Rounding = 12", "Rounding = 1"),
+        "softmax-origins": ("softmax/local_origins.h", "- weight * load_as", "- 0 * load_as"),
+        "softmax-triangle": ("softmax/positives.h", "(theirs < mine) return", "(false) return"),
+        "softmax-hits": ("softmax/api.cpp", "> rounding_.similarity", "> 0"),
         "softmax-merge": ("softmax/log_sum_exp.h", " + x * side[kSum]", ""),
     },
     ("cuda", "gpu/test_cuda_kernels.py"): {

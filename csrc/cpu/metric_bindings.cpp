@@ -99,8 +99,7 @@ SoftmaxRule to_softmax_rule(py::handle rule) {
           .angle = field<double>(rule, "angle"),
           .self_paced = field<bool>(rule, "self_paced"),
           .both_ways = field<bool>(rule, "both_ways"),
-          .positive_weight =
-              py::getattr(rule, interned("positive_weight"), py::float_(1.0)).cast<double>()};
+          .positive_weight = field<double>(rule, "positive_weight")};
 }
 
 LossSums to_hinge_sums(py::handle result) {
@@ -111,7 +110,7 @@ LossSums to_hinge_sums(py::handle result) {
           .ref_grad = data_of(field(result, "ref_grad")),
           .grad_norms = data_of(field(result, "grad_norms")),
           .slopes = data_of<double>(field(result, "slopes")),
-          .hits = data_of<int64_t>(py::getattr(result, interned("hits"), py::none()))};
+          .hits = data_of<int64_t>(field(result, "hits"))};
 }
 
 // Calls kernel(arguments..., pool) without the interpreter's lock, taking it back now and then for

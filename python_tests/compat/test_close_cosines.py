@@ -126,7 +126,6 @@ def test_sparse_rows_keep_their_cosines_of_zero(dtype, miner, options):
 
 
 @each_type
-@pytest.mark.xfail(reason="the kernels' rounding parts these ties")
 def test_sparse_rows_tie_at_a_cosine_of_zero(dtype):
     def semihard(loss_library, miner_library):
         loss = loss_library.TripletMarginLoss(0.2, distance=CosineSimilarity())

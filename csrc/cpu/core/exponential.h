@@ -1,46 +1,76 @@
-// e^x and log(1 + x) on vectors, over the ranges that softplus and softmax need.
-// Floats use series that are good to about 2e-7; doubles use the C library.
+// 2^x, e^x and log(1 + x) on vectors, over the ranges that softplus and softmax need.
+// Each is a series that is good to a few roundings.
 #pragma once
 
-#include <initializer_list>
+#include <array>
+#include <numbers>
 
 #include "simd.h"
 
 namespace fastmine {
 
-// e^x for x ≤ 0. Results below the normal range become 0.
-FASTMINE_INLINE Vec<float> exp_nonpositive(Vec<float> x) {
-  // x = n·ln 2 + r with |r| ≤ ½ ln 2. Adding 1.5·2²³ rounds n and leaves it in the low bits.
-  constexpr float kRounder = 12582912.0f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  const Vec<float> shifted = fma(x, splat(1.44269504f), splat(kRounder));
-  const Vec<float> n = shifted - kRounder;
-  const Vec<float> r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
-  Vec<float> series = splat(1.0f / 720);
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fma(series, r, splat(term));
+template <class T>
+constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
+// Adding this rounds a number to a whole n, and leaves the exponent field of 2ⁿ in the low bits.
+template <class T>
+constexpr T kExponentRounder =
+    (int64_t{3} << (kFractionBits<T> - 1)) + std::numeric_limits<T>::max_exponent - 1;
+
+// 2ⁿ·2^r for |r| ≤ ½, or 2ⁿ·e^r for |r| ≤ ½ ln 2, given shifted = n + kExponentRounder.
+template <bool InPowersOfTwo, class V>
+FASTMINE_INLINE V scaled_series(V shifted, V r) {
+  using T = Element<V>;
+  constexpr int kDegree = sizeof(T) == 4 ? 6 : 13;
+  constexpr auto kTerms = [] {
+    std::array<double, kDegree + 1> terms{1};
+    for (int n = 1; n <= kDegree; ++n)
+      terms[n] = terms[n - 1] * (InPowersOfTwo ? std::numbers::ln2 : 1) / n;
+    return terms;
+  }();
+  V series = splat(T(kTerms[kDegree]));
+  FASTMINE_UNROLL for (int n = kDegree - 1; n >= 0; --n) {
+    series = fma(series, r, splat(T(kTerms[n])));
   }
-  const Vec<float> power = (Vec<float>)(((Vec<uint32_t>)shifted + 127) << 23);
-  return x < -87.0f ? Vec<float>{} : series * power;
+  return series * (V)((Vec<std::make_unsigned_t<Int<T>>>)shifted << kFractionBits<T>);
+}
+
+// Powers of two below this count as 0. The product of two that remain is still a normal float.
+template <class T>
+constexpr T kLeastPower = sizeof(T) == 4 ? -50 : -1000;
+
+// 2^x for x ≤ 0.
+template <class V>
+FASTMINE_INLINE V exp2_nonpositive(V x) {
+  using T = Element<V>;
+  const V shifted = x + kExponentRounder<T>;
+  const V power = scaled_series<true>(shifted, x - (shifted - kExponentRounder<T>));
+  return (V)((Mask<T>)power & (x > kLeastPower<T>));
+}
+
+// e^x for x ≤ 0. Results below the normal range become 0, and NaN stays NaN.
+template <class V>
+FASTMINE_INLINE V exp_nonpositive(V x) {
+  using T = Element<V>;
+  // ln 2 in two parts, of which the first is short enough to multiply exactly.
+  constexpr T kHigh = 0.693359375, kLow = -2.12194440054690583e-4;
+  constexpr T kLeast = sizeof(T) == 4 ? -87 : -708;
+  const V shifted = fma(x, splat(T(std::numbers::log2e)), splat(kExponentRounder<T>));
+  const V n = shifted - kExponentRounder<T>;
+  const V r = fma(n, splat(-kLow), fma(n, splat(-kHigh), x));
+  return x < kLeast ? V{} : scaled_series<false>(shifted, r);
 }
 
 // log(1 + x) for 0 ≤ x ≤ 1, as 2·atanh(x / (2 + x)).
-FASTMINE_INLINE Vec<float> log1p_unit(Vec<float> x) {
-  const Vec<float> s = x / (2.0f + x), square = s * s;
-  Vec<float> series = splat(2.0f / 13);
-  for (float term : {2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) {
-    series = fma(series, square, splat(term));
+template <class V>
+FASTMINE_INLINE V log1p_unit(V x) {
+  using T = Element<V>;
+  constexpr int kDegree = sizeof(T) == 4 ? 13 : 33;
+  const V s = x / (2 + x), square = s * s;
+  V series = splat(T(2.0 / kDegree));
+  FASTMINE_UNROLL for (int n = kDegree - 2; n > 0; n -= 2) {
+    series = fma(series, square, splat(T(2.0 / n)));
   }
   return series * s;
-}
-
-FASTMINE_INLINE Vec<double> exp_nonpositive(Vec<double> x) {
-  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::exp(x[lane]);
-  return x;
-}
-
-FASTMINE_INLINE Vec<double> log1p_unit(Vec<double> x) {
-  for (int lane = 0; lane < kLanes<double>; ++lane) x[lane] = std::log1p(x[lane]);
-  return x;
 }
 
 }  // namespace fastmine

@@ -64,14 +64,18 @@ FASTMINE_INLINE void add_row(T* to, const T* from, int64_t padded_width) {
 }
 
 template <class T>
+FASTMINE_INLINE double squared_length(const T* x, int64_t width) {
+  return sum_squares(width, [&](int64_t i, int64_t n) { return load_as<double>(x + i, n); });
+}
+
+template <class T>
 struct Point {
   const T* x;
   double scale;
 
   static FASTMINE_INLINE Point of(const T* x, int64_t width, bool normalize) {
     if (!normalize) return {x, 1};
-    const double square =
-        sum_squares(width, [&](int64_t i, int64_t n) { return load_as<double>(x + i, n); });
+    const double square = squared_length(x, width);
     return {x, std::isfinite(square) ? unit_scale(square) : NAN};
   }
 
@@ -93,6 +97,21 @@ FASTMINE_INLINE double squared_distance(Point<T> a, Point<T> b, int64_t width) {
   return sum_squares<W>(width, [&](int64_t i, int64_t n) FASTMINE_INLINE_LAMBDA {
     return a.template at<W>(i, n) - b.template at<W>(i, n);
   });
+}
+
+template <class T>
+FASTMINE_INLINE double dot_product(Point<T> a, Point<T> b, int64_t width) {
+  return sum_products(width,
+                      [&](int64_t i, int64_t n) { return std::pair(a.at(i, n), b.at(i, n)); });
+}
+
+// The cosine distance, from the squared one. Rows at right angles are common among sparse ones, and
+// must tie, so what is within a few roundings of 1 is 1.
+template <class V>
+FASTMINE_INLINE V cosine_distances(V squares) {
+  using T = Element<V>;
+  const V d = squares * T(0.5), gap = d - 1;
+  return vmax(gap, -gap) <= T(16 * kRoundoff<T>) ? splat(T(1)) : d;
 }
 
 // Outside these, squares are too near the ends of float's range to be worked with.

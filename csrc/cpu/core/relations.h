@@ -17,6 +17,13 @@ namespace fastmine {
 // Separate anchors start at a multiple of this, and so of every panel's width.
 constexpr int64_t kSlotAlignment = 64;
 
+// Number s of a sample of `size` among `count` slots. The uneven steps keep the sample out of step
+// with rows that take turns.
+constexpr int64_t sampled(int64_t s, int64_t size, int64_t count) {
+  const int64_t stretch = count / size;
+  return s * stretch + (s * s / 3 + s) % stretch;
+}
+
 struct Relations {
   struct Anchor {
     int32_t begin, end;  // the slots of its class among the references
@@ -59,6 +66,10 @@ struct Relations {
   }
   // Anchors are numbered from 0 in slot order; this is the caller's row for one.
   int32_t anchor_row(int64_t anchor) const { return row_of[first_anchor + anchor]; }
+
+  int64_t class_label(int64_t slot) const {
+    return (slot >= first_anchor ? labels_ : ref_labels_)[row_of[slot]];
+  }
 
   // Writes an anchor's positives' slots, in the caller's order, and returns how many there are.
   int64_t positives(int64_t anchor, int32_t* slots) const {

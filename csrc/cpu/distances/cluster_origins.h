@@ -77,9 +77,7 @@ class ClusterOrigins {
     const int64_t refs = points_.ref_count;
     std::vector<int32_t> sample(
         std::min<int64_t>(3 * kMost, std::min(refs, points_.anchor_count) / 8));
-    const int64_t stretch = refs / std::max<int64_t>(sample.size(), 1);
-    // The uneven steps keep the sample out of step with rows that take turns.
-    for (size_t s = 0; s < sample.size(); ++s) sample[s] = s * stretch + (s * s / 3 + s) % stretch;
+    for (size_t s = 0; s < sample.size(); ++s) sample[s] = sampled(s, sample.size(), refs);
     while (sample.size() >= 3 && count() < kMost) {
       origins_.push_back(sample.back());
       const double reach = kFounds * square_to(0, sample.back());

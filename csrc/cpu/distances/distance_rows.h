@@ -4,7 +4,7 @@
 // cheapest of three forms that is safe for it:
 //   1. |zᵢ|² + |zⱼ|² − 2zᵢ·zⱼ, unless that has cancelled;
 //   2. Σ(zᵢ − zⱼ)², unless the pair is so close that rounding z itself matters;
-//   3. the exact distance.
+//   3. differences of the caller's own rows.
 // The choice depends on the pair alone, so equal rows get equal distances, and ties stay ties.
 #pragma once
 
@@ -112,6 +112,10 @@ class DistanceRows {
   // normalised it takes the caller's own rows, whose differences are good at any distance.
   static constexpr int64_t kAlwaysDirect = 16;
 
+  struct AddSquaredDifference {
+    FASTMINE_INLINE V operator()(V sum, V a, V b) const { return fma(a - b, a - b, sum); }
+  };
+
   // Rows that are a multiple of 1 KB apart would share a few cache sets.
   static int64_t spread_over_cache(int64_t length) {
     return length * sizeof(T) % 1024 ? length : length + 64 / sizeof(T);
@@ -202,7 +206,7 @@ class DistanceRows {
     }
 
     const bool always_direct = points.width <= kAlwaysDirect;
-    auto add_difference = [](V sum, V a, V b) { return fma(a - b, a - b, sum); };
+    const AddSquaredDifference add_difference;
     uint32_t cancelled = 0;
     uint64_t close[kTileRows] = {};
     always_direct ? sum_tile(rows, column, tile, add_difference)
@@ -248,25 +252,40 @@ class DistanceRows {
       cancelled = bits(margin < 0);
     }
     if (cancelled) {
-      Tile<Vectors> direct;
-      sum_tile(rows, column, direct, add_difference);
+      // Form 2 is taken only for the vectors of references that have a use for it.
+      uint32_t wanted = 0;
       each_entry([&](int r, int v, V both) {
-        Mask<T> replace = tile[r][v] < both * kCancelled;
-        if (clusters.any())
-          replace &= clusters.terms(slots[r], column + v * kLanes<T>).same_cluster;
-        tile[r][v] = replace ? direct[r][v] : tile[r][v];
+        const uint32_t lost = bits(tile[r][v] < both * kCancelled),
+                       near = bits(tile[r][v] < both * kClose);
+        close[r] |= uint64_t{near} << (v * kLanes<T>);
+        wanted |= uint32_t{lost != near} << v;
       });
-      find_close(kClose, 0);
+      const int first = std::countr_zero(wanted);
+      if (wanted) {
+        Tile<Vectors> direct;
+        with_count<Vectors>(std::bit_width(wanted) - first, [&](auto vectors) {
+          Tile<decltype(vectors)::value> part;
+          sum_tile(rows, column + first * kLanes<T>, part, add_difference);
+          for (int r = 0; r < kTileRows; ++r) std::copy_n(part[r], int{vectors}, direct[r] + first);
+        });
+        each_entry([&](int r, int v, V both) {
+          if (!(wanted >> v & 1)) return;
+          Mask<T> replace = tile[r][v] < both * kCancelled;
+          if (clusters.any())
+            replace &= clusters.terms(slots[r], column + v * kLanes<T>).same_cluster;
+          tile[r][v] = replace ? direct[r][v] : tile[r][v];
+        });
+      }
     }
     if (points.metric == Metric::kEuclidean) {
       each_entry([&](int r, int v, V) { tile[r][v] = vsqrt(tile[r][v]); });
     } else if (points.metric == Metric::kCosine) {
-      each_entry([&](int r, int v, V) { tile[r][v] *= T(0.5); });
+      each_entry([&](int r, int v, V) { tile[r][v] = cosine_distances(tile[r][v]); });
     }
     set_diagonal([](T square) { return square - square; });
     for (int r = 0; r < height; ++r) {
       each_bit(close[r], [&](int bit) {
-        tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.distance(slots[r], column + bit);
+        tile[r][bit / kLanes<T>][bit % kLanes<T>] = points.close_distance(slots[r], column + bit);
       });
     }
   }

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "cpu/core/calls.h"
-#include "cpu/core/point.h"
-#include "cpu/core/relations.h"
+#include "cpu/core/survey.h"
 #include "cpu/core/widen.h"
 
 namespace fastmine {
@@ -43,9 +42,15 @@ class Points : public Relations {
     } else {
       measure<double>(sizeof(T) == 8);
     }
+    for (int64_t slot = 0; normalize && slot < slot_count; ++slot)
+      has_zero_rows |= holds_row(slot) && is_zero_row(slot);
   }
 
   Point<T> operator[](int64_t slot) const { return points_[slot]; }
+
+  // A normalised zero row pulls the others only along themselves, which the normalisation undoes.
+  // In floats that would leave its rounding behind, so its pairs are kept out of gradients.
+  bool is_zero_row(int64_t slot) const { return points_[slot].scale == 0; }
 
   // A vector of u − centre.
   template <class W = double>
@@ -74,24 +79,33 @@ class Points : public Relations {
     return {distance(slot, other), true};
   }
 
+  // The same for a pair that is known to be close, which floats can still measure in raw rows.
+  double close_distance(int64_t slot, int64_t other) const {
+    return normalize ? distance(slot, other) : separation(slot, other).distance;
+  }
+
   double distance(int64_t slot, int64_t other) const {
     const Point<T> a = points_[slot], b = points_[other];
-    if (metric == Metric::kDot) {
-      return -sum_products(width,
-                           [&](int64_t i, int64_t n) { return std::pair(a.at(i, n), b.at(i, n)); });
-    }
+    if (metric == Metric::kDot) return -dot_product(a, b, width);
     return distance_from_squared(squared_distance<double>(a, b, width), metric);
   }
 
   // Adds weight·∂d(slot, other)/∂u_slot to a padded row, given slope = weight·distance_slope(d).
-  template <class W = double, class Sum>
-  FASTMINE_INLINE void add_gradient(Sum* sums, int64_t slot, int64_t other, double slope) const {
+  // Only a pair that is not `close` may be taken in floats.
+  template <class Sum>
+  FASTMINE_INLINE void add_gradient(Sum* sums, int64_t slot, int64_t other, double slope,
+                                    bool close = true) const {
+    if (is_zero_row(other)) return;
     const Point<T> a = {points_[slot].x, metric == Metric::kDot ? 0 : points_[slot].scale};
     const Point<T> b = points_[other];
-    each_vector<kLanes<W>>(width, [&](int64_t i, int64_t n) {
-      const Vec<W> difference = a.template at<W>(i, n) - b.template at<W>(i, n);
-      store(sums + i, narrow<Sum>(fma(difference, splat<W>(slope), load_as<W>(sums + i))));
-    });
+    auto add_in = [&]<class W>(W weight) FASTMINE_INLINE_LAMBDA {
+      each_vector<kLanes<W>>(width, [&](int64_t i, int64_t n) {
+        const Vec<W> difference = a.template at<W>(i, n) - b.template at<W>(i, n);
+        store(sums + i, narrow<Sum>(fma(difference, splat(weight), load_as<W>(sums + i))));
+      });
+    };
+    const double size = std::fabs(slope);
+    close || !in_floats || size < 1e-30 || size > 1e30 ? add_in(slope) : add_in(Sum(slope));
   }
 
   // How many rows make a task of a pass over them, and the pool for such a pass.
@@ -108,6 +122,7 @@ class Points : public Relations {
   bool finite = true;
   bool in_floats = false;   // whether floats serve for all but close pairs
   bool fits_float = false;  // whether the rows' lengths and distances are well within its range
+  bool has_zero_rows = false;
   double spread = 0;
   double largest_square = 0;  // of |u − centre|, over the finite rows
 
@@ -142,69 +157,23 @@ class Points : public Relations {
   // `largest_square`. Returns whether floats can tell the points apart.
   template <class W>
   bool measure(bool fresh) {
-    struct Part {
-      double largest = 0, anchor_squares = 0;
-      bool finite = true, fits = true;
-    };
-    const int64_t step = std::max(rows_per_task(), ceil_div(slot_count, 256));
-    const int64_t tasks = ceil_div(slot_count, step), padded = round_up(width, kLanes<W>);
-    Buffer<Part> parts(tasks);
-    Buffer<double> anchor_sums(tasks * padded);
-    auto add_rows = [&](int64_t begin, int64_t end, Part& part, W* sums) {
-      for (int64_t slot = begin; fresh && slot < end; ++slot) {
-        if (!holds_row(slot)) continue;
-        points_[slot] =
-            make_point((slot < ref_count ? references() : rows_.data) + row_of[slot] * width);
-      }
-      for (int64_t slot = begin; slot < end; ++slot) {
-        if (!holds_row(slot)) continue;
-        const Point<T> point = points_[slot];
-        const bool is_anchor = slot >= first_anchor;
-        const double square = sum_squares<W>(width, [&](int64_t i, int64_t n) {
-          const Vec<W> z = centred<W>(point, i, n);
-          if (is_anchor) store(sums + i, load(sums + i) + z);
-          return z;
+    const ThreadPool workers = row_pool(slot_count);
+    const Survey all =
+        survey_rows<W>(*this, width, rows_per_task(), workers, [&](int64_t slot, auto add) {
+          if (fresh)
+            points_[slot] =
+                make_point((slot < ref_count ? references() : rows_.data) + row_of[slot] * width);
+          const Point<T> point = points_[slot];
+          return RowSize{add([&](int64_t i, int64_t n) { return centred<W>(point, i, n); }),
+                         point.scale_fits_float()};
         });
-        if (is_anchor) part.anchor_squares += square;
-        part.finite &= std::isfinite(4 * square);  // or a distance could overflow
-        part.fits &= point.scale_fits_float();
-        if (std::isfinite(square)) part.largest = std::max(part.largest, square);
-      }
-    };
-    row_pool(slot_count).run_ranges(slot_count, step, [&](int64_t begin, int64_t end, int) {
-      Part part;
-      Buffer<W> sums(padded);
-      double* totals = anchor_sums + begin / step * padded;
-      std::fill_n(totals, padded, 0.0);
-      for (int64_t first = begin; first < end; first += rows_per_task()) {
-        std::fill_n(sums.data(), padded, W(0));
-        add_rows(first, std::min(end, first + rows_per_task()), part, sums);
-        for (int64_t i = 0; i < padded; i += kDoubles)
-          store(totals + i, load(totals + i) + load_as<double>(sums + i));
-      }
-      parts[begin / step] = part;
-    });
-
-    double squares = 0;
-    bool fits = finite = true;
-    largest_square = 0;
-    for (int64_t task = 0; task < tasks; ++task) {
-      finite &= parts[task].finite, fits &= parts[task].fits;
-      largest_square = std::max(largest_square, parts[task].largest);
-      squares += parts[task].anchor_squares;
-    }
-    const double mean_square = sum_squares(padded, [&](int64_t i, int64_t) {
-      Vec<double> sum{};
-      for (int64_t task = 0; task < tasks; ++task) sum += load(anchor_sums + task * padded + i);
-      return sum / double(anchor_count);
-    });
-    const double mean = squares / anchor_count, variance = mean - mean_square;
-    spread = finite ? std::sqrt(std::max(0.0, variance)) : NAN;
+    finite = all.finite, spread = all.spread();
+    largest_square = std::max(all.largest[0], all.largest[1]);
+    fits_float = finite && all.fits && 4 * largest_square < kMostFloatSquare;
     // Separate anchors may lie close together, far from the references' centre, and then their
     // variance cancels.
-    const bool spread_out = 16 * variance > std::max<double>(mean, least_float_square(normalize));
-    fits_float = finite && fits && 4 * largest_square < kMostFloatSquare;
-    return fits_float && spread_out;
+    return fits_float &&
+           16 * all.variance > std::max<double>(all.mean_square, least_float_square(normalize));
   }
 
   const T* references() const { return alone ? rows_.data : refs_.data; }

@@ -97,7 +97,7 @@ class ThinMatrix {
       }
       const V squares = pair[i % 2];
       V d = batch_.metric == Metric::kEuclidean ? vsqrt(squares) : squares;
-      if (batch_.metric == Metric::kCosine) d *= T(0.5);
+      if (batch_.metric == Metric::kCosine) d = cosine_distances(squares);
       uint32_t good = bits(squares < (sizeof(T) == 4 ? kMostFloatSquare : kInfinity<T> / 4));
       if (sizeof(T) == 4) {
         good &= bits(squares > least_float_square(batch_.normalize)) & ~unfit;

@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "cpu/core/prefetcher.h"
+#include "cpu/core/weighted_rows.h"
 #include "distance_rows.h"
 
 namespace fastmine {
@@ -55,6 +56,7 @@ class WeightTile {
   template <class Convert>
   FASTMINE_INLINE WeightTile(const DistanceRows<T>& rows, const Place& place, Convert convert)
       : rows_(rows), at_(place) {
+    if (rows.points.has_zero_rows) drop_zero_rows();
     V column_sums[kVectors] = {};
     int64_t ordinary_count = 0;
     uint64_t any_close = 0;
@@ -115,6 +117,17 @@ class WeightTile {
   Side column_side() const { return {at_.column, columns(), 1}; }
   int64_t columns() const { return std::min(kTileColumns, rows_.points.ref_count - at_.column); }
 
+  void drop_zero_rows() const {
+    for (int64_t r = 0; r < at_.count; ++r) {
+      if (rows_.points.is_zero_row(at_.first + r))
+        std::fill_n(at_.values + r * at_.stride, kTileColumns, T(0));
+    }
+    for (int64_t j = 0; j < columns(); ++j) {
+      if (!rows_.points.is_zero_row(at_.column + j)) continue;
+      for (int64_t r = 0; r < at_.count; ++r) at_.values[r * at_.stride + j] = 0;
+    }
+  }
+
   // Calls body(r, j, add) for each pair that no matrix product covers; add(sums, slot, other)
   // adds that pair's gradient for either of its two slots.
   template <class Body>
@@ -134,11 +147,12 @@ class WeightTile {
       });
       each_bit(close_[r], [&](int j) {
         const bool rooted = points.metric == Metric::kEuclidean;
-        const double d = rooted ? points.distance(at_.first + r, at_.column + j) : 0;
+        const double d = rooted ? points.close_distance(at_.first + r, at_.column + j) : 0;
         const double slope =
             at_.close_weights[r * at_.stride + j] * distance_slope(d, points.metric);
+        if (slope == 0) return;
         body(r, j, [&](T* sums, int64_t slot, int64_t other) {
-          points.add_gradient(sums, slot, other, slope);
+          points.add_gradient(sums, slot, other, slope, points.normalize);
         });
       });
     }
@@ -148,31 +162,15 @@ class WeightTile {
   void add_product(T* out, Side targets, const T* sums, Side sources, Prefetcher<T>& next) const {
     const T keep = rows_.points.metric != Metric::kDot;
     const int64_t stride = rows_.stride;
-    auto strip = [&](auto vectors, int64_t i) {
-      constexpr int kWidth = vectors;
-      for (int64_t t = 0; t < targets.count; t += kTileRows) {
-        next.step();
-        const T* lines[kTileRows];
-        for (int r = 0; r < kTileRows; ++r)
-          lines[r] = at_.values + std::min(t + r, targets.count - 1) * targets.step;
-        V products[kTileRows][kWidth];
-        accumulate_tile(products, lines, sources.step, rows_.centred(sources.first) + i, stride, 0,
-                        sources.count, MultiplyAdd{});
-        const T* z = rows_.centred(targets.first + t) + i;
-        FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
-          if (t + r >= targets.count) break;
-          const V sum = splat(keep * sums[t + r]);
-          FASTMINE_UNROLL for (int v = 0; v < kWidth; ++v) {
-            T* to = out + (t + r) * stride + i + v * kLanes<T>;
-            store(to, load(to) + fma(sum, load(z + r * stride + v * kLanes<T>), -products[r][v]));
-          }
-        }
-      }
-    };
-    for (int64_t i = 0; i < rows_.padded_width; i += kTileVectors * kLanes<T>) {
-      with_count<kTileVectors>((rows_.padded_width - i) / kLanes<T>,
-                               [&](auto vectors) { strip(vectors, i); });
-    }
+    const T* z = rows_.centred(targets.first);
+    each_weighted_sum<T>(
+        {at_.values, targets.count, targets.step, sources.count, sources.step},
+        {rows_.centred(sources.first), stride}, rows_.padded_width,
+        [&](auto...) FASTMINE_INLINE_LAMBDA { next.step(); },
+        [=](int64_t t, int64_t i, V product) FASTMINE_INLINE_LAMBDA {
+          const int64_t at = t * stride + i;
+          store(out + at, load(out + at) + fma(splat(keep * sums[t]), load(z + at), -product));
+        });
   }
 
   const DistanceRows<T>& rows_;

@@ -37,12 +37,7 @@ void write_sparse_gradient(const Points<T>& points, const Edge* edges, int64_t c
     const int64_t slot = first_slot + target;
     for (int64_t i = 0; i < padded; i += kLanes<Sum>) store(sums + i, Vec<Sum>{});
     for (const Term* term = terms + starts[target]; term != terms + starts[target + 1]; ++term) {
-      const double size = std::fabs(term->slope);
-      if (sizeof(Sum) == 8 || term->close || size < 1e-30 || size > 1e30) {
-        points.add_gradient(sums, slot, term->other, term->slope);
-      } else {
-        points.template add_gradient<Sum>(sums, slot, term->other, term->slope);
-      }
+      points.add_gradient(sums, slot, term->other, term->slope, term->close);
     }
     output.write(points, slot, sums, 1);
   };

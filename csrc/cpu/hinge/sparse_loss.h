@@ -29,8 +29,10 @@ FASTMINE_INLINE void add_exact(const Points<T>& points, const TripletRule& rule,
   const int32_t a = points.first_anchor + item.anchor, p = item.first, n = item.last;
   Separation positive = points.separation(a, p), negative = points.separation(a, n);
   Separation other = rule.swap ? points.separation(p, n) : negative;
+  // A cost that is small beside its distances would be left with their rounding.
+  const double nearest = std::min(negative.distance, other.distance);
   const bool at_corner =
-      nearly_equal(positive.distance + rule.margin, std::min(negative.distance, other.distance));
+      std::fabs(positive.distance + rule.margin - nearest) <= std::fabs(nearest) / 64;
   if (points.in_floats &&
       (at_corner || (rule.swap && nearly_equal(negative.distance, other.distance)))) [[unlikely]] {
     positive.distance = points.distance(a, p), negative.distance = points.distance(a, n);

@@ -17,20 +17,6 @@ constexpr int64_t kIgnoredTarget = -100;
 constexpr int64_t kRun = 2048;  // classes summed in T before the sums move to double
 constexpr int64_t kShortRow = 192;
 
-FASTMINE_INLINE Vec<float> exp_of(Vec<float> x) { return exp_nonpositive(x); }
-
-// As for floats, with a series that is good to the last digit or two.
-FASTMINE_INLINE Vec<double> exp_of(Vec<double> x) {
-  constexpr double kRounder = 0x1.8p52, kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
-  const Vec<double> shifted = fma(x, splat(1.4426950408889634), splat(kRounder));
-  const Vec<double> n = shifted - kRounder;
-  const Vec<double> r = fma(n, splat(-kLn2Low), fma(n, splat(-kLn2High), x));
-  double factorial = 6227020800;  // 13!
-  Vec<double> series = splat(1 / factorial);
-  FASTMINE_UNROLL for (int k = 13; k > 0; --k) series = fma(series, r, splat(1 / (factorial /= k)));
-  return x < -708.0 ? Vec<double>{} : series * (Vec<double>)(((Vec<uint64_t>)shifted + 1023) << 52);
-}
-
 template <class T>
 FASTMINE_INLINE Vec<T> load_logits(const T* from, int64_t count) {
   if (count == kLanes<T>) return load(from);
@@ -50,7 +36,7 @@ T long_row(const T* logits, int64_t target, int64_t classes) {
   for (int64_t first = 0; first < classes; first += kRun) {
     Vec<T> sum{}, squares{};
     each_vector<kLanes<T>>(std::min(kRun, classes - first), [&](int64_t start, int64_t count) {
-      Vec<T> e = exp_of(load_logits(logits + first + start, count) - top);
+      Vec<T> e = exp_nonpositive(load_logits(logits + first + start, count) - top);
       const uint64_t lane = uint64_t(target) - first - start;
       if (lane < kLanes<T>) {
         own = iota<T>() == T(lane) ? e : Vec<T>{};
@@ -77,7 +63,7 @@ Vec<T> short_rows(const T* logits, const int64_t* targets, int64_t rows, int64_t
   for (int64_t row = 0; row < rows; ++row) wanted[row] = targets[row];
   Vec<T> rest{}, squares{}, own{}, number{};
   for (int64_t k = 0; k < classes; ++k, number += 1) {
-    const Vec<T> e = exp_of(columns[k] - top), other = wanted == number ? Vec<T>{} : e;
+    const Vec<T> e = exp_nonpositive(columns[k] - top), other = wanted == number ? Vec<T>{} : e;
     own += e - other;
     rest += other;
     squares = fma(other, other, squares);

@@ -63,6 +63,9 @@ using FilterTile = Ints[kTileRows][kFilterVectors];
 
 class Quantized {
  public:
+  // No |q| passes this, so that half squares, which reach 2·kRadius², fit in 31 bits with room.
+  static constexpr double kRadius = 32000;
+
   template <class T>
   explicit Quantized(const Points<T>& points)
       : half_squares(round_up(points.slot_count, kSlotAlignment), 0),
@@ -70,9 +73,7 @@ class Quantized {
         stride_(round_up(pairs_, kInts)),
         rows_(points.anchor_count * stride_),
         panels_(round_up(points.ref_count, kFilterPanel) * pairs_) {
-    // No |q| passes kRadius, so that half squares, which reach 2·kRadius², fit in 31 bits with
-    // room.
-    constexpr double kRadius = 32000, kTooSmall = 1e-280;
+    constexpr double kTooSmall = 1e-280;
     const double room = kRadius - std::sqrt(double(points.width));
     const double scale =
         points.largest_square > kTooSmall ? room / std::sqrt(points.largest_square) : 0;
@@ -122,6 +123,15 @@ class Quantized {
     FASTMINE_UNROLL for (int r = 0; r < kTileRows; ++r) {
       FASTMINE_UNROLL for (int v = 0; v < Vectors; ++v) tile[r][first + v] = total(sums[r][v]);
     }
+  }
+
+  // qᵢ·qⱼ for two anchors.
+  int32_t product(int64_t a, int64_t b) const {
+    PairSums sums{};
+    each_vector<kInts>(pairs_, [&](int64_t i, int64_t n) {
+      sums = add_pair_products(sums, load_first(anchor(a) + i, n), load_first(anchor(b) + i, n));
+    });
+    return lane_sum(total(sums));
   }
 
   // A reference whose half square is above nearer_limit(half), or below farther_limit(half), is

@@ -24,6 +24,7 @@ class SoftmaxSums {
         anchor_weights_(anchor_weights),
         forms_(rule),
         lone_(rows.numbered && rule.form == Form::kPairs),
+        origins_(rows, result.grad),
         gradients_(rows, result),
         terms_(rows.anchor_count),
         weights_(rows.anchor_count) {}
@@ -51,11 +52,15 @@ class SoftmaxSums {
   }
 
   void run_stripe(int64_t first, int64_t count) {
-    Stripe negatives(rows_, rule_, first, count, gradients_);
+    Stripe negatives(rows_, rule_, first, count, origins_, gradients_);
+    rounding_.cover(negatives.rounding());
     std::vector<Group> groups = find_groups(rows_, first, first + count, false);
     const Buffer<double> kept =
-        gradients_.of_anchors && !lone_ ? make_room(groups) : Buffer<double>();
-    similarity_error_ = negatives.similarity_error();
+        gradients_.of_anchors && !lone_ ? make_room(groups, rows_.alone) : Buffer<double>();
+    if (std::ranges::any_of(groups, &Group::mirrored))
+      each_group(rows_, groups, false, [&](Pairs& pairs, const Group& group) {
+        pairs.measure_triangle(group, forms_.sign);
+      });
     each_group(rows_, groups, false,
                [&](Pairs& pairs, const Group& group) { find_terms(pairs, group, negatives); });
     if (!gradients_.of_anchors) return;
@@ -65,7 +70,6 @@ class SoftmaxSums {
         negatives.write_gradient(group.first + r - rows_.first_anchor);
       add_gradients(pairs, group, false);
     });
-    for (bool side : {false, true}) reach_[side] = std::max(reach_[side], negatives.reach(side));
   }
 
   // Sets the terms of a group's anchors, and the weights of their positives and negatives.
@@ -79,13 +83,15 @@ class SoftmaxSums {
     Summaries<SelfPaced> positives(forms_.logits, by_pairs ? 0 : group.count);
 
     pairs.each_chunk(group, [&] {
-      pairs.measure(forms_.sign);
-      if (group.kept) pairs.keep(false);
+      group.mirrored ? pairs.keep(true) : pairs.measure(forms_.sign);
+      if (group.kept && !group.mirrored) pairs.keep(false);
       double pieces[kMoments * kGroupRows];
       for (int64_t r = 0; r < group.count; ++r) {
         AnchorTerms& own = terms_[first + r];
         const double* t = pairs.values[r];
-        const int64_t found = pairs.count - std::count(t, t + pairs.count, -kInfinity<double>);
+        int64_t found = 0;
+        for (int64_t p = 0; p < pairs.count; p += kDoubles)
+          found += std::popcount(bits(load(t + p) > -kInfinity<double>));
         own.positives += found;
         if (found == 1) to_only_positive[r] = forms_.sign * *std::max_element(t, t + pairs.count);
         if (!by_pairs) {
@@ -114,7 +120,7 @@ class SoftmaxSums {
           : by_pairs ? forms_.pair_weights(n[r])
                      : forms_.add_anchor(own, n[r], positives[r]);
       const double weight = weight_of(anchor);
-      w.factor *= weight, w.flat *= weight;
+      w.factor *= weight, w.flat *= weight, w.by_n *= std::fabs(weight);
       negatives.set_slope(anchor, false, n[r], weight * own.by_negatives);
     }
   }
@@ -123,7 +129,7 @@ class SoftmaxSums {
   // the tiles cannot tell, the negatives are measured again, from where the nearest was seen.
   bool is_hit(int64_t anchor, double s, const LogSumExp& n) const {
     const double lead = s - rows_.centre_square - n.nearest;
-    if (std::fabs(lead) > similarity_error_) return lead > 0;
+    if (std::fabs(lead) > rounding_.similarity) return lead > 0;
     int32_t positive;
     rows_.positives(anchor, &positive);
     const int64_t slot = rows_.first_anchor + anchor;
@@ -148,7 +154,7 @@ class SoftmaxSums {
           AngularMargin::of(s, pairs.own(r), pairs.partner(0), rows_.padded_width, rule_.angle);
       const double slope = forms_.add_pair(own, n, margin.value);
       own.slopes[kAngle] = slope * margin.by_angle;
-      return {.factor = slope * margin.by_similarity};
+      return {.top = s, .factor = slope * margin.by_similarity};
     }
     double slope = 0;
     own.terms += rule_.both_ways;
@@ -159,17 +165,22 @@ class SoftmaxSums {
       negatives.set_slope(anchor, true, others,
                           weight_of(anchor) * std::exchange(own.by_negatives, 0));
     }
-    return {.factor = slope + forms_.add_pair(own, n, s)};
+    return {.top = s, .factor = slope + forms_.add_pair(own, n, s)};
   }
 
   // A pair's weight comes from its anchor. Without references, either row of it is one.
   void add_gradients(Pairs& pairs, const Group& group, bool of_refs) {
     auto weights_of = [&](int64_t slot) { return weights_[slot - rows_.first_anchor]; };
+    // For each row: how far its pairs' weights move with N, and the same times 1 − s.
+    V by_n[kGroupRows], by_n_apart[kGroupRows];
+    std::fill_n(by_n, group.count, V{}), std::fill_n(by_n_apart, group.count, V{});
     pairs.each_chunk(group, [&] {
       if (lone_) {
         for (int64_t i = 0; i < (of_refs ? pairs.count : group.count); ++i) {
-          (of_refs ? pairs.values[0][i] : pairs.values[i][0]) =
-              weights_of(of_refs ? pairs.partners[i] : group.first + i).factor;
+          const auto w = weights_of(of_refs ? pairs.partners[i] : group.first + i);
+          const int64_t r = of_refs ? 0 : i;
+          pairs.values[r][i - r] = w.factor;
+          by_n[r][0] += std::fabs(w.factor), by_n_apart[r][0] += std::fabs(w.factor) * (1 - w.top);
         }
         return pairs.add_partners();
       }
@@ -178,39 +189,49 @@ class SoftmaxSums {
         PositiveWeights<V> theirs;
         for (int lane = 0; (of_refs || rows_.alone) && lane < kDoubles; ++lane) {
           const auto w = weights_of(pairs.partners[std::min(p + lane, pairs.count - 1)]);
-          theirs.top[lane] = w.top, theirs.factor[lane] = w.factor;
+          theirs.top[lane] = w.top, theirs.factor[lane] = w.factor, theirs.by_n[lane] = w.by_n;
           theirs.mean[lane] = w.mean, theirs.flat[lane] = w.flat;
         }
         for (int64_t r = 0; r < group.count; ++r) {
           const V t = load(pairs.values[r] + p);
-          V sum = of_refs || rows_.alone ? forms_.weight(t, theirs) : V{};
+          V sum{}, moves{};
+          auto add = [&](const PositiveWeights<V>& w) FASTMINE_INLINE_LAMBDA {
+            const auto weight = forms_.weight(t, w);
+            sum += weight.value, moves += weight.by_n;
+          };
+          if (of_refs || rows_.alone) add(theirs);
           if (!of_refs) {
             const auto w = weights_of(group.first + r);
-            sum += forms_.weight(t, {splat(w.top), splat(w.factor), splat(w.mean), splat(w.flat)});
+            add({splat(w.top), splat(w.factor), splat(w.mean), splat(w.flat), splat(w.by_n)});
           }
           store(pairs.values[r] + p, sum);
+          by_n[r] += moves, by_n_apart[r] += moves * (1 - forms_.sign * vmax(t, splat(-1.0)));
         }
       }
       pairs.add_partners();
     });
-    for (int64_t r = 0; r < group.count; ++r)
-      gradients_.add_positives(group.first + r, pairs.sum(r), pairs.own(r));
+    for (int64_t r = 0; r < group.count; ++r) {
+      // A unit partner pulls by at most 1, and at most √(2 − 2s); Cauchy–Schwarz sums the latter.
+      const double total = lane_sum(by_n[r]), apart = std::fabs(lane_sum(by_n_apart[r]));
+      const double pull = rows_.normalize ? std::sqrt(total) * std::sqrt(std::min(total, 2 * apart))
+                                          : total * rounding_.reach[of_refs];
+      gradients_.add_positives(group.first + r, pairs.sum(r), pairs.own(r),
+                               rounding_.log_sum_exp * pull);
+    }
   }
 
-  // The negatives' part of a gradient is a sum of centred rows, each rounded, with weights whose
-  // logits were rounded too. If the sum has cancelled, as within a tight cluster that is not the
-  // whole batch, those errors may be all that is left.
+  // Whether the bound on the gradients' error is small beside them. It is not if they have
+  // cancelled, as they do within tight clusters.
   bool holds_in_floats() const {
-    // The offset c·y of a centred unit row is −|y|² ÷ 2, give or take a constant.
-    const double longest = std::max(reach_[0], reach_[1]);
-    const double similarity = rows_.normalize ? longest * longest : reach_[0] * reach_[1];
-    const double logits = std::min(rule_.scale * (1 + SelfPaced) * similarity, 500.0);
-    auto rounding = [&](bool of_anchors) {
-      const double reach = reach_[!of_anchors] + rows_.normalize * reach_[of_anchors];
-      return 1.5e-7 * reach * (1 + logits / 16);
-    };
-    return gradients_.holds_in_floats(rows_.first_anchor, rows_.slot_count, rounding(true)) &&
-           (!gradients_.of_refs || gradients_.holds_in_floats(0, rows_.ref_count, rounding(false)));
+    // The circle loss's α may be near 0, so its error is not relative. Each pair counts twice.
+    double slopes = 0;
+    for (int64_t a = 0; SelfPaced && a < rows_.anchor_count; ++a)
+      slopes += std::fabs(weight_of(a) * terms_[a].by_negatives);
+    const double reach = rounding_.reach[0] + rounding_.reach[1];
+    const double anywhere = 2 * rule_.scale * slopes * rounding_.pace *
+                            (rows_.normalize ? std::min(1.0, reach) : reach);
+    return gradients_.holds_in_floats(rows_.first_anchor, rows_.slot_count, anywhere) &&
+           (!gradients_.of_refs || gradients_.holds_in_floats(0, rows_.ref_count, anywhere));
   }
 
   void write_totals() const {
@@ -236,17 +257,25 @@ class SoftmaxSums {
   const T* anchor_weights_;
   const Forms<SelfPaced> forms_;
   const bool lone_;  // whether each anchor has one positive, and a term of the form "pairs"
+  const LocalOrigins<T> origins_;
   Gradients<T> gradients_;
   Buffer<AnchorTerms> terms_;
   Buffer<PositiveWeights<double>> weights_;
-  double similarity_error_ = 0;  // in the present stripe
-  double reach_[2] = {};         // the longest centred reference, and anchor
+  Rounding rounding_;  // over the stripes so far
 };
 
 // Beyond these, floats would round the logits by too much, or leave their range.
 bool suits_floats(const SoftmaxRule& rule) {
   const double offsets = std::fabs(rule.positive_offset) + std::fabs(rule.negative_offset);
   return 1e-6 < rule.scale && rule.scale <= 512 && rule.positive_scale > 1e-6 && offsets < 1e3;
+}
+
+// Weights of both signs could cancel in the sums that the bound is made from.
+template <class T>
+bool has_one_sign(const T* weights, int64_t count) {
+  if (!weights) return true;
+  const auto [least, most] = std::minmax_element(weights, weights + count);
+  return *least >= 0 || *most <= 0;
 }
 
 template <class T>
@@ -256,7 +285,8 @@ void sums_in(const Batch& batch, const SoftmaxRule& rule, const T* anchor_weight
   const double numbers = rule.scale + rule.positive_scale + rule.positive_offset +
                          rule.negative_offset + rule.angle + rule.positive_weight;
   if (!rows.finite || !std::isfinite(numbers)) return write_not_finite<T>(result, batch);
-  if (sizeof(T) == 4 && !(rows.fits_float && suits_floats(rule))) throw NeedsDouble{};
+  const bool bounded = suits_floats(rule) && has_one_sign(anchor_weights, batch.row_count);
+  if (sizeof(T) == 4 && !(rows.fits_float && bounded)) throw NeedsDouble{};
   rule.self_paced ? SoftmaxSums<T, true>(rows, rule, anchor_weights, result).run()
                   : SoftmaxSums<T, false>(rows, rule, anchor_weights, result).run();
 }

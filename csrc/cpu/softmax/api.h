@@ -19,7 +19,7 @@ struct SoftmaxRule {
   bool has_separate_sides() const { return form == Form::kSeparate || form == Form::kProxy; }
 };
 
-// Also throws NeedsDouble if the gradient cancelled so far that floats may have got it wrong.
+// Also throws NeedsDouble if the gradient cancelled too far for the bound on floats' error.
 void softmax_sums(const Batch&, const SoftmaxRule&, const void* anchor_weights, const LossSums&,
                   const ThreadPool&);
 

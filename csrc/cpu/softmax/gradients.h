@@ -1,8 +1,7 @@
-// Adds up the caller's gradients, back through the normalisation, and watches them for
-// cancellation.
+// Adds up the caller's gradients, back through the normalisation, with a bound on each row's error.
 #pragma once
 
-#include "unit_rows.h"
+#include "rounding.h"
 
 namespace fastmine {
 
@@ -21,8 +20,10 @@ class Gradients {
 
   // A slot's negatives give unit·Σ w·v, where `sums` is Σ w·y and `weight` is Σ w. With
   // normalisation the slot's own direction is lost, so c may be replaced by c − u, which is small.
-  // Overwrites `sums`, and adds to what the caller's row has only if `add`.
-  void add_negatives(int64_t slot, T* sums, T weight, double unit, const T* y, bool add) {
+  // Overwrites `sums`, and adds to what the caller's row has only if `add`. `error` bounds
+  // that of the sum.
+  void add_negatives(int64_t slot, T* sums, T weight, double unit, const T* y, bool add,
+                     double error) {
     const T* c = rows_.centre;
     const T along =
         !rows_.normalize ? 0 : sum_products<T>(rows_.padded_width, [&](int64_t i, int64_t) {
@@ -38,7 +39,7 @@ class Gradients {
           through_normalization(load(sums + i), load(y + i) + load(c + i), along, T(factor));
       store_first(out + i, add ? load_first(out + i, n) + part : part, n);
     });
-    sizes_[slot - first_slot_].weights += std::fabs(weight) * factor;
+    sizes_[slot - first_slot_].error += error * factor;
   }
 
   // For a slot that may get no positives' part.
@@ -49,7 +50,7 @@ class Gradients {
   }
 
   // The last part of a slot's gradient: `sums` is Σ w·v over its positives.
-  void add_positives(int64_t slot, const double* sums, const double* u) {
+  void add_positives(int64_t slot, const double* sums, const double* u, double error) {
     const double along =
         !rows_.normalize ? 0 : sum_products(rows_.padded_width, [&](int64_t i, int64_t) {
           return std::pair(load(u + i), load(sums + i));
@@ -65,24 +66,29 @@ class Gradients {
           return whole;
         });
     sizes_[slot - first_slot_].square = square;
+    sizes_[slot - first_slot_].error += error * scale;
     if (slot >= rows_.first_anchor)
       static_cast<T*>(result_.grad_norms)[rows_.row_of[slot]] = std::sqrt(square);
   }
 
-  // Whether the gradient of the slots in a range fits a float, and is large enough that an error
-  // of `rounding` for each unit of the negatives' weights stays within the promise.
-  bool holds_in_floats(int64_t begin, int64_t end, double rounding) const {
-    double weights = 0, squares = 0;
-    for (const Size* size = sizes_ + (begin - first_slot_); begin < end; ++begin, ++size)
-      weights += size->weights * size->weights, squares += size->square;
-    return squares < 1e76 && rounding * std::sqrt(weights) <= 1e-4 * std::sqrt(squares) + 1e-42;
+  // Whether the gradient of the slots in a range fits a float, and its bound is within kWorstError
+  // of its norm. `anywhere` is a further error of ∂L/∂u, which may fall on any of them.
+  bool holds_in_floats(int64_t begin, int64_t end, double anywhere) const {
+    double errors = 0, squares = 0, largest_scale = 0;
+    for (int64_t slot = begin; slot < end; ++slot) {
+      const Size size = sizes_[slot - first_slot_];
+      errors += size.error * size.error, squares += size.square;
+      largest_scale = std::max(largest_scale, rows_.scale(slot));
+    }
+    const double bound = std::sqrt(errors) + anywhere * largest_scale;
+    return squares < 1e76 && bound <= kWorstError * std::sqrt(squares) + 1e-42;
   }
 
   const bool of_anchors, of_refs;
 
  private:
   struct Size {
-    double weights = 0, square = 0;  // of the negatives' weights in sum, and of the gradient
+    double error = 0, square = 0;  // of a row of the gradient
   };
 
   T* row_of(int64_t slot) const {

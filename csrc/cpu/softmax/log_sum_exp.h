@@ -4,37 +4,11 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <numbers>
 
 #include "cpu/core/buffer.h"
-#include "cpu/core/simd.h"
+#include "cpu/core/exponential.h"
 
 namespace fastmine {
-
-// Powers of two below this count as 0. The product of two that remain is still a normal float.
-template <class T>
-constexpr T kLeastPower = sizeof(T) == 4 ? -50 : -1000;
-
-// 2^x for x ≤ 0, to about one rounding.
-template <class V>
-FASTMINE_INLINE V exp2_nonpositive(V x) {
-  using T = Element<V>;
-  using Bits = Vec<std::make_unsigned_t<Int<T>>>;
-  constexpr int kFraction = std::numeric_limits<T>::digits - 1, kDegree = sizeof(T) == 4 ? 6 : 13;
-  // Adding this rounds x to a whole number n, and leaves n in the low bits.
-  constexpr T kRounder = T(int64_t{3} << (kFraction - 1));
-  constexpr auto kTerms = [] {
-    std::array<double, kDegree + 1> terms{1};
-    for (int n = 1; n <= kDegree; ++n) terms[n] = terms[n - 1] * std::numbers::ln2 / n;
-    return terms;
-  }();
-  const V shifted = x + kRounder, r = x - (shifted - kRounder);
-  V series = splat(T(kTerms[kDegree]));
-  FASTMINE_UNROLL for (int n = kDegree - 1; n >= 0; --n) series =
-      fma(series, r, splat(T(kTerms[n])));
-  return (V)((Mask<T>)((Bits)series + ((Bits)shifted << kFraction)) & (x > kLeastPower<T>));
-}
 
 // The logit of t is scale·(t + shift). With the circle loss's weight α = max(0, t + pace), it is
 // scale·α·(t + shift). A "level" is a logit over the scale, less what is the same for every t.

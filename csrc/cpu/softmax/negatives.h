@@ -12,9 +12,11 @@
 
 #include <vector>
 
+#include "cpu/core/weighted_rows.h"
 #include "gradients.h"
+#include "local_origins.h"
 #include "log_sum_exp.h"
-#include "product.h"
+#include "rounding.h"
 
 namespace fastmine {
 
@@ -40,8 +42,9 @@ class Negatives {
  public:
   // The anchors are [first, first + count). `both_ways` gives the references log-sum-exps as well.
   Negatives(const UnitRows<T>& rows, const SoftmaxRule& rule, int64_t first, int64_t count,
-            Gradients<T>& gradients)
+            const LocalOrigins<T>& origins, Gradients<T>& gradients)
       : rows_(rows),
+        origins_(origins),
         gradients_(gradients),
         logits_{rule.scale, rows.centre_square - rule.negative_offset,
                 rows.centre_square + rule.negative_offset},
@@ -53,8 +56,7 @@ class Negatives {
         anchor_blocks_(ceil_div(count, anchor_step_)),
         ref_blocks_(rows.alone ? anchor_blocks_ : block_count(rows.ref_count)),
         // The scale multiplies a product's rounding error, which short chains of additions limit.
-        chain_(rule.scale * (1 + SelfPaced) > 64 ? std::clamp<int64_t>(rows.width / 4, 32, 128)
-                                                 : 256),
+        chain_(rule.scale * (1 + SelfPaced) > 64 && rows.width <= 1024 ? kChain / 2 : kChain),
         anchors_(count * rows.stride),
         panels_(round_up(count, kPanel) * rows.width),
         offsets_(lanes_, -kInfinity<T>),
@@ -64,8 +66,7 @@ class Negatives {
         kept_starts_(ref_blocks_ + 1, 0),
         squares_{Buffer<double>(ref_blocks_, 0.0), Buffer<double>(ceil_div(count, kPanel))} {
     for (int64_t block = 0; block < ref_blocks_; ++block) {
-      const int64_t columns = lanes_ - (rows.alone ? block * anchor_step_ : 0);
-      kept_starts_[block + 1] = kept_starts_[block] + refs_in(block) * columns;
+      kept_starts_[block + 1] = kept_starts_[block] + refs_in(block) * (lanes_ - first_kept(block));
     }
     // What is too large to keep is made a second time.
     const int64_t entries = kept_starts_[ref_blocks_];
@@ -73,7 +74,11 @@ class Negatives {
       kept_ = Buffer<T>(entries);
     prepare_anchors();
     each_ref_block([&](Task& task) { summarize_block(task); });
+    const int64_t tiles = ref_blocks_ + anchor_blocks_ + rows.anchor_count / count;
+    rounding_ = Rounding::of(rows, rule, {chain_, kBlock, tiles}, reach(false), reach(true));
   }
+
+  const Rounding& rounding() const { return rounding_; }
 
   LogSumExp of_anchor(int64_t anchor) const { return of_anchors_[anchor - first_]; }
   LogSumExp of_ref(int64_t slot) const { return of_refs_[slot]; }
@@ -85,7 +90,14 @@ class Negatives {
 
   void add_gradients() {
     scale_factors();
-    sums_ = Buffer<T>(count_ * rows_.stride);
+    if (origins_.any()) {
+      local_anchors_ = Buffer<T>(count_ * origins_.stride());
+      rows_.pool.run_ranges(count_, kBlock, [&](int64_t begin, int64_t end, int) {
+        origins_.write_offsets(rows_.first_anchor + first_ + begin, end - begin,
+                               anchor_terms()[begin]);
+      });
+    }
+    sums_ = Buffer<T>(count_ * origins_.stride());
     weight_sums_ = Buffer<T>(lanes_, T(0));
     each_ref_block([&](Task& task) { differentiate_block(task); });
   }
@@ -93,28 +105,8 @@ class Negatives {
   // Afterwards, for each anchor.
   void write_gradient(int64_t anchor) {
     const int64_t i = anchor - first_;
-    gradients_.add_negatives(rows_.first_anchor + anchor, sums()[i], weight_sums_[i], unit_,
-                             anchors()[i], false);
-  }
-
-  // The length of the longest centred row among the anchors, or the references.
-  double reach(bool of_anchors) const {
-    const bool side = of_anchors || rows_.alone;
-    const double* squares = squares_[side];
-    return std::sqrt(
-        *std::max_element(squares, squares + (side ? ceil_div(count_, kPanel) : ref_blocks_)));
-  }
-
-  // The most by which a similarity can be off. A term of the product is rounded once for each
-  // addition of its chain and once for each chain, and so are the offsets, which are no larger than
-  // `offsets` together. The last part is for the doubles that both were made from.
-  double similarity_error() const {
-    const double own = reach(true), other = reach(false);
-    const double offsets = std::fabs(1 - rows_.centre_square) + own * own + other * other;
-    const int64_t chains = ceil_div(rows_.width, chain_);
-    return kRoundoff<T> * ((std::min(chain_, rows_.width) + chains + 4) * own * other +
-                           (chains + 3) * rows_.normalize * offsets) +
-           kRoundoff<double> * 4 * (rows_.width + 4) * (rows_.normalize ? 1 : own * other);
+    finish_row(rows_.first_anchor + anchor, sums()[i], weight_sums_[i], anchors()[i],
+               anchor_terms()[i]);
   }
 
  private:
@@ -161,9 +153,29 @@ class Negatives {
   }
 
   int64_t refs_in(int64_t block) const { return first_ref(block + 1) - first_ref(block); }
+
+  // The anchors before this have no tile with a block of references, or only empty ones.
+  int64_t first_kept(int64_t block) const {
+    if (!rows_.alone) return 0;
+    const int64_t first = first_ref(block), class_end = rows_.anchors[first].end;
+    return std::max(first, class_end / anchor_step_ * anchor_step_);
+  }
+
   Strided<T> anchors() const { return {anchors_, rows_.stride}; }
-  Strided<T> sums() const { return {sums_, rows_.stride}; }
+  // The rows that the gradient's products add up.
+  Strided<T> anchor_terms() const {
+    return {origins_.any() ? local_anchors_ : anchors_, origins_.stride()};
+  }
+  Strided<T> sums() const { return {sums_, origins_.stride()}; }
   int64_t tile_stride() const { return UnitRows<T>::odd_lines(std::min(anchor_step_, lanes_)); }
+
+  // The length of the longest centred row among the anchors, or the references.
+  double reach(bool of_anchors) const {
+    const bool side = of_anchors || rows_.alone;
+    const double* squares = squares_[side];
+    return std::sqrt(
+        *std::max_element(squares, squares + (side ? ceil_div(count_, kPanel) : ref_blocks_)));
+  }
 
   void prepare_anchors() {
     const int64_t step = round_up(ceil_div(count_, 16), kPanel);
@@ -235,7 +247,7 @@ class Negatives {
 
   Strided<T> place_of(const Task& task, const Tile& tile) const {
     if (!kept_.data()) return {task.tile, tile_stride()};
-    const int64_t before = tile.first - (rows_.alone ? task.first : 0);
+    const int64_t before = tile.first - first_kept(task.number);
     return {kept_ + kept_starts_[task.number] + before * task.count, tile.lanes};
   }
 
@@ -343,7 +355,16 @@ class Negatives {
   }
 
   void differentiate_block(const Task& task) {
-    const int64_t width = rows_.padded_width, stride = rows_.stride;
+    const int64_t width = origins_.width(), stride = origins_.stride();
+    Buffer<T> local_refs;
+    if (origins_.any() && !rows_.alone) {
+      local_refs = Buffer<T>(task.count * stride);
+      origins_.write_offsets(task.first, task.count, local_refs);
+    }
+    const Strided<T> ref_terms{rows_.alone      ? anchor_terms()[task.first]
+                               : origins_.any() ? local_refs
+                                                : task.refs.data,
+                               stride};
     const bool wants_lines = rows_.alone || gradients_.of_refs;
     const Buffer<T> for_refs(wants_lines * task.count * stride);
     const Buffer<T> for_anchors(std::min(anchor_step_, count_) * stride);
@@ -367,15 +388,16 @@ class Negatives {
       rows_.alone || both_ways_ ? write_weights<true>(task, tile, t, w, line_sums, lane_sums)
                                 : write_weights<false>(task, tile, t, w, line_sums, lane_sums);
       if (wants_lines) {
-        weighted_rows(ref_sums, task.count, std::exchange(started, true), w.data, w.stride, 1,
-                      {anchors()[tile.first], stride}, tile.count, width);
+        weighted_rows<T>(ref_sums, std::exchange(started, true),
+                         {w.data, task.count, w.stride, tile.count, 1},
+                         {anchor_terms()[tile.first], stride}, width);
       }
       if (tile.diagonal) return in_turn(task, tile, [] {});
       // Rather than wait for its turn, a task sets its part aside. The bits are the same.
       const bool direct = has_turn(task, tile);
-      weighted_rows<T>({direct ? sums()[tile.first] : for_anchors, stride}, tile.count,
-                       direct && task.number > 0, w.data, 1, w.stride, task.refs, task.count,
-                       width);
+      weighted_rows<T>({direct ? sums()[tile.first] : for_anchors, stride},
+                       direct && task.number > 0, {w.data, tile.count, 1, task.count, w.stride},
+                       ref_terms, width);
       in_turn(task, tile, [&] {
         if (!direct) add_to_anchors(tile.first, tile.count, for_anchors);
         add_row(weight_sums_ + tile.first, lane_sums, tile.lanes);
@@ -388,13 +410,30 @@ class Negatives {
       add_row(weight_sums_ + task.first, line_sums, round_up(task.count, kLanes<T>));
     }
     for (int64_t j = 0; gradients_.of_refs && j < task.count; ++j) {
-      gradients_.add_negatives(task.first + j, ref_sums[j], line_sums[j], unit_, task.refs[j],
-                               first_ > 0);
+      finish_row(task.first + j, ref_sums[j], line_sums[j], task.refs[j], ref_terms[j]);
       if (first_ + count_ == rows_.anchor_count) gradients_.measure(task.first + j);
     }
   }
 
+  // Hands on a slot's sums, with a bound on their error. The weights have one sign.
+  void finish_row(int64_t slot, T* sums, T weight, const T* y, const T* own_term) const {
+    const bool is_anchor = slot >= rows_.first_anchor;
+    const double size = std::fabs(weight);
+    const double reach = rounding_.reach[!is_anchor] + rows_.normalize * rounding_.reach[is_anchor];
+    const double length = origins_.any()
+                              ? origins_.to_differences(sums, std::exchange(weight, 0), own_term)
+                              : size * reach;
+    // Normalisation keeps only a part of each unit row, so a wrong weight moves no more than
+    // itself.
+    const double of_weights =
+        rounding_.weight * (rows_.normalize ? std::min(size, length) : length);
+    const double error = of_weights + kRepeatedRounding * rounding_.weighted_sum * length +
+                         rounding_.dropped * reach;
+    gradients_.add_negatives(slot, sums, weight, unit_, y, !is_anchor && first_ > 0, error);
+  }
+
   const UnitRows<T>& rows_;
+  const LocalOrigins<T>& origins_;
   Gradients<T>& gradients_;
   const Logits<SelfPaced> logits_;
   const bool both_ways_;
@@ -404,7 +443,8 @@ class Negatives {
   Buffer<Softmax> slopes_;
   Buffer<int64_t> kept_starts_;
   Buffer<double> squares_[2];  // the largest |y|² in each block of references, and panel of anchors
-  Buffer<T> kept_, tops_, factors_, sums_, weight_sums_;
+  Buffer<T> kept_, tops_, factors_, sums_, weight_sums_, local_anchors_;
+  Rounding rounding_;
   double unit_ = 0;
 };
 

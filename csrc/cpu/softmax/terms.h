@@ -17,10 +17,10 @@ struct AnchorTerms {
 };
 
 // A positive's ∂cost/∂s is factor·(e − mean)·α − flat. Here e = 2^x is its share beside the `top`
-// level, or in the form "pairs" the sigmoid of −x.
+// level, or in the form "pairs" the sigmoid of −x. Its slope by N is at most by_n·e·α in size.
 template <class V>
 struct PositiveWeights {
-  V top{}, factor{}, mean{}, flat{};
+  V top{}, factor{}, mean{}, flat{}, by_n{};
 };
 
 // softplus(x), and its slope.
@@ -30,14 +30,6 @@ inline Cost<double> softplus(double x) { return triplet_cost(x, true); }
 FASTMINE_INLINE std::pair<Vec<double>, Vec<double>> sigmoid2(Vec<double> x) {
   const Vec<double> e = exp2_nonpositive(vmin(x, -x));
   return {(x > 0 ? splat(1.0) : e) / (1 + e), e};
-}
-
-// log(1 + x) for 0 ≤ x ≤ 1, as 2·atanh(x / (2 + x)).
-FASTMINE_INLINE Vec<double> log1p_series(Vec<double> x) {
-  const Vec<double> s = x / (2 + x), square = s * s;
-  Vec<double> series{};
-  FASTMINE_UNROLL for (int n = 33; n > 0; n -= 2) series = fma(series, square, splat(2.0 / n));
-  return series * s;
 }
 
 template <bool SelfPaced>
@@ -66,7 +58,7 @@ class Forms {
       const V value = present ? load(s + p) : splat(1.0);
       const V x = present ? (top - value) * logits.rate() : splat(-kInfinity<double>);
       const auto [slope, e] = sigmoid2(x);
-      costs += fma(vmax(x, V{}), splat(std::numbers::ln2), log1p_series(e));
+      costs += fma(vmax(x, V{}), splat(std::numbers::ln2), log1p_unit(e));
       slopes += slope, by_scale += slope * (level - value), distances += 1 - value;
     }
     add_pair_sums(own, lane_sum(costs), lane_sum(slopes), lane_sum(by_scale));
@@ -74,7 +66,7 @@ class Forms {
   }
 
   PositiveWeights<double> pair_weights(const LogSumExp& n) const {
-    return {.top = level_of(n), .factor = -rule.scale};
+    return {.top = level_of(n), .factor = -rule.scale, .by_n = rule.scale};
   }
 
   // The other forms, from the log-sum-exp `p` of the positives' sign·zₚ.
@@ -108,21 +100,28 @@ class Forms {
     own.slopes[kScale] = slope * (n.mean_level - sign * p.mean_level);
     own.slopes[kPositiveOffset] = slope * scale * p.mean_weight;
     own.slopes[kNegativeOffset] = -slope * scale * n.mean_weight;
-    if (rule.form == Form::kJoint) return {.top = p.top, .factor = -slope * scale / p.sum};
+    const double share = slope * scale / p.sum;
+    if (rule.form == Form::kJoint) return {.top = p.top, .factor = -share, .by_n = share};
     // "mean" adds LSEₚ(zₚ) − meanₚ zₚ. Written so, that and its slopes are exactly 0 for one
     // positive.
     own.cost += scale * (p.top - p.plain / count) + std::log(p.sum);
     own.slopes[kScale] += p.mean_level - (p.plain / count + logits.base());
-    return {p.top, (1 - slope) * scale / p.sum, p.sum / count, slope * scale / count};
+    return {p.top, (1 - slope) * scale / p.sum, p.sum / count, slope * scale / count, share};
   }
 
+  struct Weight {
+    Vec<double> value, by_n;
+  };
+
   // ∂cost/∂s, given t = sign·s.
-  FASTMINE_INLINE Vec<double> weight(Vec<double> t, const PositiveWeights<Vec<double>>& w) const {
+  FASTMINE_INLINE Weight weight(Vec<double> t, const PositiveWeights<Vec<double>>& w) const {
     const auto vectors = logits.template in<double>();
     const Vec<double> x = vectors.power(vectors.level(t), w.top), none{};
     const Vec<double> e =
         rule.form == Form::kPairs ? sigmoid2(-x).first : exp2_nonpositive(vmin(x, none));
-    return t > -kInfinity<double> ? w.factor * (e - w.mean) * vectors.weight(t) - w.flat : none;
+    const auto present = t > -kInfinity<double>;
+    return {present ? w.factor * (e - w.mean) * vectors.weight(t) - w.flat : none,
+            present ? w.by_n * e * vectors.weight(t) : none};
   }
 
   const SoftmaxRule& rule;

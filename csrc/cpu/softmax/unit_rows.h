@@ -7,8 +7,7 @@
 #pragma once
 
 #include "api.h"
-#include "cpu/core/point.h"
-#include "cpu/core/relations.h"
+#include "cpu/core/survey.h"
 #include "cpu/core/widen.h"
 
 namespace fastmine {
@@ -24,9 +23,9 @@ class UnitRows : public Relations {
         normalize(batch.normalize),
         pool(whole_pool.sized_for(double(anchor_count + 32) * ref_count * (width + 32) / 8)),
         centre(padded_width, T(0)),
+        wide_centre(padded_width, 0.0),
         batch_(batch),
-        scales_(slot_count),
-        wide_centre_(padded_width, 0.0) {
+        scales_(slot_count) {
     measure();
   }
 
@@ -38,6 +37,9 @@ class UnitRows : public Relations {
   }
 
   double scale(int64_t slot) const { return scales_[slot]; }
+
+  // A row of half precision is widened in `scratch`.
+  Point<T> point(int64_t slot, T* scratch) const { return {row(slot, scratch), scales_[slot]}; }
 
   // Writes u for each of some slots, in doubles, `padded_width` apart.
   void write_exact(const int32_t* slots, int64_t count, double* out) const {
@@ -52,15 +54,13 @@ class UnitRows : public Relations {
   // u·v in doubles. Equal rows give equal results.
   double similarity(int64_t slot, int64_t other) const {
     const Buffer<T> scratch[] = {row_scratch(), row_scratch()};
-    const Point<T> u = point(slot, scratch[0]), v = point(other, scratch[1]);
-    return sum_products(width,
-                        [&](int64_t i, int64_t n) { return std::pair(u.at(i, n), v.at(i, n)); });
+    return dot_product(point(slot, scratch[0]), point(other, scratch[1]), width);
   }
 
   // Writes y, `stride` apart, and c·y for consecutive slots. Returns the largest |y|².
   double write_centred(int64_t first, int64_t count, T* out, T* offsets) const {
     const Buffer<T> scratch = row_scratch();
-    const double* c = wide_centre_;
+    const double* c = wide_centre;
     double largest = 0;
     for (int64_t r = 0; r < count; ++r, out += stride) {
       const Point<T> u = point(first + r, scratch);
@@ -80,6 +80,7 @@ class UnitRows : public Relations {
   const bool normalize;
   const ThreadPool pool;
   Buffer<T> centre;
+  Buffer<double> wide_centre;
   double centre_square = 0, spread = 0;
   bool finite = true;
   bool fits_float = true;  // whether products of rows, and their squares, are well within its range
@@ -94,69 +95,36 @@ class UnitRows : public Relations {
     return elements(side, batch_.storage, row_of[slot] * width, width, scratch);
   }
 
-  Point<T> point(int64_t slot, T* scratch) const { return {row(slot, scratch), scales_[slot]}; }
-
   // Finds each row's scale, and the anchors' mean and spread. Anchors are taken relative to the
   // first of them, which keeps their variance from cancelling.
   void measure() {
-    struct Part {
-      double largest[2] = {}, anchor_squares = 0;  // the references' largest |x|², and the anchors'
-      bool finite = true;
-    };
-    const int64_t step = std::max<int64_t>(32, ceil_div(slot_count, 64));
-    const int64_t tasks = ceil_div(slot_count, step);
-    Buffer<Part> parts(tasks);
-    Buffer<double> sums(tasks * padded_width, 0.0), origin(padded_width);
+    const Buffer<double> origin(padded_width);
     const int32_t origin_slot = first_anchor;
     scales_[origin_slot] = Point<T>::of(row(origin_slot, row_scratch()), width, normalize).scale;
     write_exact(&origin_slot, 1, origin);
 
-    pool.run_ranges(slot_count, step, [&](int64_t begin, int64_t end, int) {
+    const Survey all = survey_rows<double>(*this, width, 32, pool, [&](int64_t slot, auto add) {
       const Buffer<T> scratch = row_scratch();
-      double* sum = sums + begin / step * padded_width;
-      Part part;
-      for (int64_t slot = begin; slot < end; ++slot) {
-        if (!holds_row(slot)) continue;
-        const T* x = row(slot, scratch);
-        const double square =
-            sum_squares(width, [&](int64_t i, int64_t n) { return load_as<double>(x + i, n); });
-        const bool is_anchor = slot >= first_anchor;
-        part.finite &= std::isfinite(square);
-        part.largest[is_anchor] = std::max(part.largest[is_anchor], square);
-        const Point<T> u{x, scales_[slot] = normalize ? unit_scale(square) : 1};
-        if (!is_anchor) continue;
-        part.anchor_squares += sum_squares(width, [&](int64_t i, int64_t n) {
-          const Vec<double> difference = u.at(i, n) - load(origin + i);
-          store(sum + i, load(sum + i) + difference);
-          return difference;
-        });
-      }
-      parts[begin / step] = part;
+      const T* x = row(slot, scratch);
+      const double square = squared_length(x, width);
+      const Point<T> u{x, scales_[slot] = normalize ? unit_scale(square) : 1};
+      if (slot >= first_anchor)
+        add([&](int64_t i, int64_t n) { return u.at(i, n) - load(origin + i); });
+      return RowSize{square};
     });
-
-    Part all;
-    for (const Part* part = parts; part != parts + tasks; ++part) {
-      finite &= part->finite, all.anchor_squares += part->anchor_squares;
-      for (int side : {0, 1}) all.largest[side] = std::max(all.largest[side], part->largest[side]);
-    }
+    finite = all.finite, spread = all.spread();
     for (double square : all.largest)
       fits_float &= normalize || square == 0 || (1e-14 < square && square < 1e14);
-    const double shift = sum_squares(padded_width, [&](int64_t i, int64_t) {
-      Vec<double> mean{};
-      for (int64_t task = 0; task < tasks; ++task) mean += load(sums + task * padded_width + i);
-      mean /= double(anchor_count);
-      if (normalize) store(wide_centre_ + i, load(origin + i) + mean);
-      return mean;
-    });
-    spread = std::sqrt(std::max(0.0, all.anchor_squares / anchor_count - shift));
+    for (int64_t i = 0; normalize && i < width; i += kDoubles)
+      store(wide_centre + i, load(origin + i) + load(all.mean + i));
     centre_square = sum_squares(padded_width, [&](int64_t i, int64_t) {
-      store(centre + i, narrow<T>(load(wide_centre_ + i)));
-      return load(wide_centre_ + i);
+      store(centre + i, narrow<T>(load(wide_centre + i)));
+      return load(wide_centre + i);
     });
   }
 
   const Batch& batch_;
-  Buffer<double> scales_, wide_centre_;
+  Buffer<double> scales_;
 };
 
 }  // namespace fastmine
