@@ -1,10 +1,4 @@
 cmake_minimum_required(VERSION 3.24)
-option(FASTMINE_ZIG "The compiler is Zig's; setup.py chooses it where the system has none" OFF)
-if(FASTMINE_ZIG)
-  set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)  # Zig refuses --dependency-file
-  # Zig turns -O3 into -O2 unless it is addressed to Clang, and keeps a register for the frame.
-  add_compile_options("SHELL:-Xclang -O3" -fomit-frame-pointer)
-endif()
 project(fastmine LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -15,6 +9,15 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
+endif()
+
+option(FASTMINE_ZIG "The compiler is Zig's; setup.py chooses it where the system has none" OFF)
+if(FASTMINE_ZIG)
+  # Zig turns -O3 into -O2 unless it is addressed to Clang, and keeps a register for the frame.
+  add_compile_options("SHELL:-Xclang -O3" -fomit-frame-pointer)
+  # Its linker has neither --dependency-file nor Apple's -bundle.
+  set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
+  set(CMAKE_SHARED_MODULE_CREATE_CXX_FLAGS -shared)
 endif()
 
 set(FASTMINE_OUTPUT ${PROJECT_SOURCE_DIR}/fastmine/_native CACHE PATH "Where the modules go")

@@ -24,8 +24,7 @@ MACH_O_FOR_ARM = struct.pack("<II", 0xFEEDFACF, 0x0100000C)  # MH_MAGIC_64, CPU_
 
 def main() -> None:
     MACOS.install_python()
-    # CMake insists on Apple's install_name_tool, which only its install step would call.
-    wheel = MACOS.build_wheel(CMAKE_INSTALL_NAME_TOOL="false")
+    wheel = MACOS.build_wheel()
     with zipfile.ZipFile(wheel) as archive:
         for name in ("metric", "importance"):
             module = archive.read(f"fastmine/_native/portable/{name}{MACOS.module_suffix}")
