@@ -6,9 +6,9 @@ from torch import Tensor
 
 from ..backends.protocol import Batch, Metric, PairRule, Rule, SoftmaxRule, row_numbers
 from ..ops.dispatch import BACKENDS
-from ..ops.learnable import learnable
 from ..ops.objective import REDUCTIONS, Objective
 from .batches import Labels, Listed, class_batch, keyed_batch, labelled_batch, listed_batch
+from .learnable import learnable
 from .values import check_choice, check_count, check_flag, check_length, check_tensor
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from ..arguments.batches import keyed_batch
+from ..arguments.learnable import learnable
 from ..backends.protocol import Batch, SoftmaxRule, working_type
 from ..extras import require
-from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 from ..ops.objective import Objective, Reduction
 from .paths import Unfusable, parsed, plain_number

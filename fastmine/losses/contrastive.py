@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from ..arguments.batches import Labels, Listed
+from ..arguments.learnable import learnable
 from ..arguments.options import Options, parse_distance, parse_options
 from ..backends.protocol import PairRule
-from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 
 

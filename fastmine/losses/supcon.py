@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from ..arguments.batches import Labels
+from ..arguments.learnable import learnable
 from ..arguments.options import Options, parse_options, parse_similarity
 from ..backends.protocol import SoftmaxRule
-from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from ..arguments.batches import Labels, Listed
+from ..arguments.learnable import learnable
 from ..arguments.options import Options, parse_distance, parse_options
 from ..arguments.values import check_choice, check_flag
 from ..backends.protocol import TripletRule
-from ..ops.learnable import learnable
 from ..ops.loss import fused_loss
 
 # For each choice of `mining`, the fields of its `TripletRule`, given the margin.

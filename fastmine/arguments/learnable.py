@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments.values import RANGES, check_number, check_tensor
-from .recording import is_traced
+from ..ops.recording import is_traced
+from .values import RANGES, check_number, check_tensor
 
 _LARGEST = torch.finfo(torch.float32).max
 
