@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from fastmine.app.outputs import write_atomically
+from python_tests.systems import windows_lacks
 
 
 def test_of_two_writers_at_once_one_is_refused_and_the_other_is_whole(tmp_path, monkeypatch):
@@ -54,7 +55,6 @@ def test_what_a_killed_writer_left_goes_at_the_next_write(tmp_path):
     program = """
 import os, pathlib
 from fastmine.app.outputs import write_atomically
-from python_tests.systems import windows_lacks
 os.fsync = lambda descriptor: os._exit(9)
 write_atomically(pathlib.Path({!r}), b"lost")
 """
