@@ -55,8 +55,7 @@ class Negatives {
         anchor_step_(rows.alone ? triangle_step(count) : kBlock),
         anchor_blocks_(ceil_div(count, anchor_step_)),
         ref_blocks_(rows.alone ? anchor_blocks_ : block_count(rows.ref_count)),
-        // The scale multiplies a product's rounding error, which short chains of additions limit.
-        chain_(rule.scale * (1 + SelfPaced) > 64 && rows.width <= 1024 ? kChain / 2 : kChain),
+        chain_(chain_length(rule.scale * (1 + SelfPaced), rows.width)),
         anchors_(count * rows.stride),
         panels_(round_up(count, kPanel) * rows.width),
         offsets_(lanes_, -kInfinity<T>),
@@ -132,6 +131,11 @@ class Negatives {
     int64_t block, first, count, lanes;
     bool diagonal, empty;
   };
+
+  // The scale multiplies a product's rounding error, which short chains of additions limit.
+  static int64_t chain_length(double scale, int64_t width) {
+    return scale <= 32 ? 2 * kChain : scale <= 64 || width > 1024 ? kChain : kChain / 2;
+  }
 
   // Smaller blocks give more tasks, and waste less on the diagonal.
   static int64_t triangle_step(int64_t count) {
