@@ -149,6 +149,39 @@ class KeyedLoss(FusedLossModule):
         delattr(self, name)
         return start
 
+    def _is_learnt(self, name: str) -> bool:
+        """Whether that option follows from `log_scale`."""
+        return (
+            name in ("temperature", "scale")
+            and hasattr(self, "log_scale")
+            and name in self._option_names
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_learnt(name):
+            raise AttributeError(f"{name} is learnt, so change log_scale instead")
+        super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._is_learnt(name):
+            return super().__getattr__(name)
+        log_scale = self.log_scale.to(torch.promote_types(self.log_scale.dtype, torch.float32))
+        return log_scale.exp() if name == "scale" else (-_Capped.apply(log_scale)).exp()
+
+
+class _Capped(torch.autograd.Function):
+    """CLIP's cap on the log of the scale. Unlike a clamp, it lets the scale come down again."""
+
+    @staticmethod
+    def forward(ctx: Any, log_scale: Tensor) -> Tensor:
+        ctx.save_for_backward(log_scale > math.log(_LARGEST_SCALE))
+        return log_scale.clamp(max=math.log(_LARGEST_SCALE))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        [is_capped] = ctx.saved_tensors
+        return upstream.masked_fill(is_capped & (upstream < 0), 0)
+
 
 class InfoNCELoss(KeyedLoss):
     """`info_nce_loss` as a module.
@@ -167,12 +200,6 @@ class InfoNCELoss(KeyedLoss):
                 raise ValueError(f"a learnt temperature must start at 0.01 or more, not {start}")
             self.log_scale = nn.Parameter(torch.tensor(-math.log(start)))
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "temperature" and name not in self._parameters and hasattr(self, "log_scale"):
-            log_scale = _in_full(self.log_scale)
-            return (-log_scale.clamp(max=math.log(_LARGEST_SCALE))).exp()
-        return super().__getattr__(name)
-
 
 class SigmoidLoss(KeyedLoss):
     """`sigmoid_loss` as a module.
@@ -188,15 +215,6 @@ class SigmoidLoss(KeyedLoss):
         if learn:
             self.log_scale = nn.Parameter(torch.tensor(math.log(self._start_of("scale"))))
             self.bias = nn.Parameter(torch.tensor(self._start_of("bias")))
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "scale" and name not in self._parameters and hasattr(self, "log_scale"):
-            return _in_full(self.log_scale).exp()
-        return super().__getattr__(name)
-
-
-def _in_full(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 class LabelledSoftmaxLoss(FusedLossModule):

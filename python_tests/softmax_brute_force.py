@@ -104,7 +104,14 @@ def info_nce_loss(
     s, targets, same = with_keys(x, keys, normalize, **tensors)
     loss = one_way(s, targets, same)
     if symmetric:
-        return (loss + one_way(s[:, targets].T, torch.arange(len(x)), same[:, targets].T)) / 2
+        return (
+            loss
+            + one_way(
+                s[:, targets].T,
+                torch.arange(len(x)),
+                (same[:, targets] | (targets[:, None] == targets)).T,
+            )
+        ) / 2
     return loss
 
 

@@ -85,6 +85,25 @@ def test_a_random_cost_draws_the_same_in_the_backward_pass():
     assert torch.get_rng_state().equal(state)
 
 
+def test_a_cost_may_write_to_s_or_drop_a_rare_row():
+    def decoupled(s, rows):
+        s[torch.arange(len(s)), rows] = -9
+        return s.mul_(5).logsumexp(1)
+
+    assert_as_whole(decoupled, (Q, K), {}, 1e-4)
+    for _ in range(20):
+        assert similarity_loss(lambda s, _: s[:, 0] * (torch.rand(len(s)) > 0.05), Q, K).isfinite()
+
+
+def test_on_a_gpu_a_refusal_spoils_every_gradient(lazy):
+    def cost(s, rows, scale):
+        return (scale * s).sum(1) / len(s)
+
+    arguments = [x.to(lazy) for x in (Q, K, torch.ones(()))]
+    value, gradients = value_and_gradients(functools.partial(similarity_loss, cost), arguments, {})
+    assert value.isnan() and all(gradient.cpu().isnan().all() for gradient in gradients)
+
+
 def test_a_compiled_cost_and_a_compiled_caller():
     torch.compiler.reset()
     compiled = functools.partial(torch.compile, backend="aot_eager")
@@ -136,9 +155,16 @@ def test_what_a_cost_reads_must_not_change_before_it_is_called_again():
         (lambda s, rows: 0.5, TypeError, "a tensor of floats, not float"),
         (lambda s, rows: cross_entropy(s, torch.arange(len(s))), ValueError, "its place in s"),
         (lambda s, rows: s.softmax(0)[:, 0], ValueError, "the other rows"),
+        (lambda s, rows: cross_entropy(s, (torch.arange(10) // 4)[: len(s)]), ValueError, "place"),
+        (lambda s, rows: cross_entropy(s, rows) / len(s), ValueError, "the other rows"),
+        (
+            lambda s, rows: s.exp().div_(2).sum(1),
+            RuntimeError,
+            "in place, which its gradient needs",
+        ),
         ("info_nce", TypeError, "cost must be a function"),
     ],
 )
 def test_a_wrong_cost_is_refused(cost, error, message):
     with pytest.raises(error, match=message):
-        similarity_loss(cost, Q, K)
+        similarity_loss(cost, Q.clone().requires_grad_(), K)

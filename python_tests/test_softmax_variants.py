@@ -146,6 +146,26 @@ def test_a_learnt_scale_is_capped_at_100_and_compiles_whole():
     loss = torch.compile(module, fullgraph=True, backend="aot_eager")(Q, K)
     assert_near(loss, fastmine.info_nce_loss(Q, K, temperature=0.01), 1e-5)
     assert module.temperature.item() == pytest.approx(0.01)
+    with pytest.raises(AttributeError, match="temperature is learnt"):
+        module.temperature = 0.1
+
+
+def test_a_capped_scale_can_come_down_but_not_rise():
+    module = fastmine.InfoNCELoss(learn=True)
+    module.load_state_dict({"log_scale": torch.tensor(4.7)})
+    assert torch.autograd.grad(module(Q, K), module.log_scale)[0] > 0
+    close = Q[0] + 0.1 * Q  # every query is right, but only just
+    assert torch.autograd.grad(module(close, close), module.log_scale)[0] == 0
+
+
+def test_a_keys_other_queries_are_no_negatives_of_it(softmax_backend):
+    keys, targets = torch.eye(4), torch.tensor([0, 0, 1, 1])
+    assert (
+        softmax_backend(
+            fastmine.info_nce_loss, keys[targets], keys, targets=targets, symmetric=True
+        )
+        < 1e-8
+    )
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,7 @@ class SoftmaxRule(NamedTuple):
 
 def row_numbers(rule: SoftmaxRule) -> dict[str, Tensor]:
     """The rule's numbers that have a value for each anchor."""
-    numbers = {"angle": rule.angle, "positive_offset": rule.positive_offset}
+    numbers: dict[str, object] = {"angle": rule.angle, "positive_offset": rule.positive_offset}
     return {name: x for name, x in numbers.items() if isinstance(x, Tensor) and x.dim()}
 
 

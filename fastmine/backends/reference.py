@@ -282,7 +282,7 @@ def _labelled_terms(anchor: _Anchor, rule: SoftmaxRule) -> _Terms:
     terms = labelled_terms(
         rule, logits(rule, -d[None], True).values, torch.isin(every, p), negatives
     )
-    count = int(terms.count)
+    count = int(terms.number)
     p, n = (side if count else side[:0] for side in (p, n))
     is_hit = len(p) == 1 and bool((d[p] < d[n]).all())
     return _Terms(terms.costs, d.new_ones(count) > 0, 1 + d[p], 1 + d[n], not count, is_hit)
@@ -300,7 +300,7 @@ def _target_terms(
     if rule.angular:
         v = refs[centre[target] * len(s) + target]
         distance = ((u - v).square().sum() / 2).where(u.any() & v.any(), 1)
-        change = angular_margin(distance, rule.angle).change  # type: ignore[arg-type]
+        change = angular_margin(distance, rule.angle).change
     z_p, z_n = logits(rule, near + change, True).values, logits(rule, far, False).values
     if rule.form == "sigmoid":
         costs = softplus(-z_p) + softplus(z_n).sum()

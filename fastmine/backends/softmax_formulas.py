@@ -32,7 +32,7 @@ class Softmax(NamedTuple):
 
     log_sum: Tensor
     shares: Tensor
-    count: Tensor
+    size: Tensor
 
 
 def masked_softmax(z: Tensor, mask: Tensor) -> Softmax:
@@ -51,7 +51,7 @@ class Terms(NamedTuple):
     """What a rule makes of each anchor."""
 
     costs: Tensor
-    count: Tensor  # of terms; 0 if the anchor is left out
+    number: Tensor  # of terms; 0 if the anchor is left out
     push: Tensor  # ∂cost/∂N, where N is the log-sum-exp of the negatives' logits
     pulls: Tensor  # ∂cost/∂zₚ
     by_scale: Any = 0  # ∂cost/∂scale, with the logits held fixed
@@ -70,7 +70,7 @@ def labelled_terms(
     `finer` may give the differences between a row's positive logits with more digits.
     """
     far, count = negatives.log_sum, is_positive.sum(1)
-    has_positive, has_negative = count > 0, negatives.count > 0
+    has_positive, has_negative = count > 0, negatives.size > 0
     kept = has_positive & has_negative
     match rule.form:
         case "pairs":
@@ -97,7 +97,7 @@ def labelled_terms(
             near_costs = near_weight * softplus(near.log_sum) * has_positive
             return Terms(
                 costs=far_costs + near_costs,
-                count=(has_positive | has_negative).long(),
+                number=(has_positive | has_negative).long(),
                 push=far_weight * far.sigmoid() * has_negative,
                 pulls=-(near_weight * near.log_sum.sigmoid())[:, None] * near.shares,
                 by_scale=0 if is_proxy else -far_costs * far_weight,
@@ -140,7 +140,7 @@ class Margin(NamedTuple):
     by_angle: Tensor
 
 
-def angular_margin(distance: Tensor, angle: Tensor) -> Margin:
+def angular_margin(distance: Tensor, angle: Any) -> Margin:
     """`distance` is 1 − cos θ, which unlike the cosine keeps its digits at a small θ."""
     cos, square = 1 - distance, distance * (2 - distance)
     sin = square.where(square > 0, 1).sqrt() * (square > 0)

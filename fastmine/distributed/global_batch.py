@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..arguments.batches import Labels, Listed
 from ..backends.protocol import Batch, Count, LossSums, SoftmaxRule, Sum
 from ..modules import ContrastiveLoss, FusedLossModule, KeyedLoss, ProxyAnchorLoss, TripletLoss
+from ..ops.composed import if_repeated, query_ids
 from ..ops.loss import fused_loss
 from ..ops.objective import Objective
 from ..stats import Stats
@@ -105,6 +106,8 @@ class GlobalBatchLoss(nn.Module):
                 "symmetric": objective.repeats > 1,
                 "the keys' dtype": batch.references.dtype,
                 "the keys' requires_grad": has_gradient(batch.refs),
+                "having targets": objective.repeats > 1
+                and getattr(objective.rule, "has_targets", False),
                 "having key_ids": batch.ref_ids is not None,
             }
         return form
@@ -170,11 +173,12 @@ def _among_all_keys(batch: Batch, objective: Objective, sides: Sides) -> _Part:
     if not rule.both_ways:
         return _Part(costs, sums)
 
+    own_ids = query_ids(batch, rule, sides.keys.own.start)
     turned = batch._replace(
         rows=batch.references[targets],
         refs=sides.rows.gather(batch.rows),
         labels=_numbers(sides.rows, targets.device),
-        ref_ids=None if ids is None else sides.rows.gather(ids.long()[targets]),
+        ref_ids=None if own_ids is None else if_repeated(sides.rows.gather(own_ids)),
     )
     down = _Part(*fused_loss(turned, objective._replace(rule=one_way._replace(queue=0))))
     # As in one process, the second direction adds terms, but no pairs, to the statistics.

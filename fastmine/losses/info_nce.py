@@ -54,7 +54,8 @@ def info_nce_loss(
         queries: B×D floats.
         keys: M×D floats. All but a query's target are its negatives.
         symmetric: CLIP's form. Query i costs the mean of the above, and of its target's cost among
-            the queries, to which the other options apply in the same way.
+            the queries, to which the other options apply in the same way. Other queries with
+            the same target are ignored there.
         targets: each query's key, as B integers. By default query i has key i.
         key_ids: M integers, such as hashes of the texts. Other keys with the target's id are
             ignored. Ids for `ref_embeddings` may follow those of the keys.

@@ -29,7 +29,7 @@ def _one_way_twice(kernel: Kernel, batch: Batch, rule: SoftmaxRule, request: Req
         rows=batch.references[targets],
         refs=batch.rows,
         labels=torch.arange(len(targets), device=targets.device),
-        ref_ids=None if batch.ref_ids is None else batch.ref_ids[targets],
+        ref_ids=if_repeated(query_ids(batch, rule)),
     )
     down = kernel(turned, rule, request._replace(ref_grad=request.grad))
     across.counts[: Count.LEFT_OUT].fill_(2 * len(targets))
@@ -45,6 +45,19 @@ def _one_way_twice(kernel: Kernel, batch: Batch, rule: SoftmaxRule, request: Req
     if across.ref_grad is not None and down.grad is not None:
         add_rows(across.ref_grad, targets, down.grad.to(across.ref_grad.dtype))
     return across._replace(grad_norms=None if across.grad is None else lengths(across.grad))
+
+
+def query_ids(batch: Batch, rule: SoftmaxRule, first_key: int = 0) -> Tensor | None:
+    """For CLIP's second direction, in which a key's other queries are no negatives of it."""
+    assert batch.labels is not None
+    if batch.ref_ids is not None:
+        return batch.ref_ids.long()[batch.labels.long()]
+    return batch.labels.long() + first_key if rule.has_targets else None
+
+
+def if_repeated(ids: Tensor | None) -> Tensor | None:
+    """Without ids the CPU can use its kernel. A GPU would have to wait to see that none repeats."""
+    return None if ids is None or (ids.is_cpu and len(ids.unique()) == len(ids)) else ids
 
 
 def _proxy_sums(kernel: Kernel, batch: Batch, rule: SoftmaxRule, request: Request) -> LossSums:

@@ -9,10 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .random_state import RandomState
+from .recording import is_capturing
+
 Cost = Callable[..., Tensor]
+_CHECKED_ROWS = 16
 
 
-def checked_costs(cost: Cost, s: Tensor, rows: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+def checked_costs(
+    cost: Cost, s: Tensor, rows: Tensor, tensors: Sequence[Tensor], *own: Tensor
+) -> Tensor:
+    """`own` are the leaves behind `s`."""
     costs = cost(s, rows, *tensors)
     if not isinstance(costs, Tensor) or not costs.is_floating_point():
         kind = costs.dtype if isinstance(costs, Tensor) else type(costs).__name__
@@ -22,7 +29,7 @@ def checked_costs(cost: Cost, s: Tensor, rows: Tensor, tensors: Sequence[Tensor]
             f"cost returned shape {tuple(costs.shape)} for s of shape {tuple(s.shape)}; it must "
             f"return one cost for each row, of shape ({len(rows)},), as with reduction='none'"
         )
-    if strangers := _leaves(costs) - {s, *tensors}:
+    if strangers := _leaves(costs) - {*own, *tensors}:
         raise ValueError(
             f"cost uses {_name_of(cost, strangers)}, which requires a gradient and would get none; "
             "pass it to similarity_loss after the keys and take it as an argument, or detach it"
@@ -30,19 +37,38 @@ def checked_costs(cost: Cost, s: Tensor, rows: Tensor, tensors: Sequence[Tensor]
     return costs
 
 
-def mixes_rows(cost: Cost, s: Tensor, rows: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-    """Whether a row's cost is seen to change when it has another place and another neighbour."""
-    if len(s) < 3:
-        return s.new_zeros((), dtype=torch.bool)
+class RowCheck:
+    """Gives a stripe's last rows to the cost again: fewer, in other places, and in reverse.
 
-    def costs_of(first: int) -> Tensor:
-        part = slice(first, first + 2)
-        return checked_costs(cost, s[part].clone(), rows[part].clone(), tensors)
+    Make it before the cost sees the stripe. A cost that draws random numbers shows nothing.
+    """
 
-    with torch.no_grad():
-        (_, second), (_, again), (first, _) = costs_of(0), costs_of(0), costs_of(1)
-    is_repeatable = second == again  # a random cost shows nothing
-    return is_repeatable & ~torch.isclose(first, second, rtol=1e-3, atol=1e-6, equal_nan=True)
+    def __init__(self, s: Tensor, rows: Tensor) -> None:
+        self.first = max(len(s) - _CHECKED_ROWS, 1)
+        self.s, self.rows = s[self.first :].flip(0), rows[self.first :].flip(0)
+        self.random_state = RandomState.now(s.device)
+
+    def fails(
+        self, cost: Cost, tensors: Sequence[Tensor], costs: Tensor, low_precision: bool
+    ) -> Tensor:
+        """Whether they cost something else than they did among the stripe's `costs`."""
+        if not len(self.s) or is_capturing(costs.device) or self.random_state.has_advanced():
+            return costs.new_zeros((), dtype=torch.bool)
+        with torch.no_grad():
+            found, again = (
+                checked_costs(cost, self.s.clone(), self.rows.clone(), tensors) for _ in range(2)
+            )
+        # The cost's own products may round differently on another number of rows.
+        differs = is_beyond(found, costs[self.first :].flip(0), 0.1 if low_precision else 1e-3)
+        return differs & (found == again).all()
+
+
+def is_beyond(found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    """Whether any cost is that far off, relative to itself and to the others. NaN is not."""
+    sizes = expected.abs().nan_to_num(posinf=0)
+    return (
+        (found - expected).abs() > tolerance * (sizes + sizes.sum() / max(len(sizes), 1)) + 1e-6
+    ).any()
 
 
 def refuse_or_spoil(flag: Tensor, factor: Tensor, message: str) -> Tensor:

@@ -4,25 +4,24 @@ Autograd differentiates the cost of each stripe at once, and the stripe is then 
 the fused losses, the backward pass only scales the gradients, except for reduction "none".
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import get_device_states, set_device_states
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from ..backends.chunked.fusion import fused
 from ..backends.chunked.points import frames_of
 from ..backends.chunked.products import Precision, padded, precision_for, without_autocast
 from ..backends.chunked.stripes import Columns, Stripe, Stripes, Weights
 from ..backends.protocol import Batch, is_autocast, working_type
-from ..torch_private import saved_tensors_are_spent
-from .cost_checks import checked_costs, mixes_rows, refuse_or_spoil
+from ..torch_private import saved_tensors_are_spent, version_of
+from .cost_checks import RowCheck, checked_costs, is_beyond, refuse_or_spoil
 from .first_order import first_order_only, scaled, without_graph
 from .prepare import prepare
+from .random_state import RandomState
 from .recording import asks_low_precision, refuse_recording
 
 _COST_BYTES = 16  # for each pair, of what a usual cost and its backward pass hold
@@ -50,7 +49,9 @@ class _CustomLoss(torch.autograd.Function):
     def forward(ctx: Any, call: _Call, *inputs: Tensor) -> Tensor:
         ctx.call, ctx.needed = call, [call.records and x.requires_grad for x in inputs]
         if call.reduction == "none":
-            ctx.replay = _replay(inputs[0]) if any(ctx.needed) else None
+            device = inputs[0].device
+            ctx.random_state = RandomState.now(device)
+            ctx.autocast = torch.get_autocast_dtype(device.type) if is_autocast(device) else None
             costs, _ = _walk(call, inputs, [False] * len(inputs), None)
             ctx.costs = costs.clone()
             ctx.save_for_backward(*inputs)
@@ -75,13 +76,14 @@ def _gradients(
     ctx: Any, inputs: Sequence[Tensor], gradients: Sequence[Tensor | None], upstream: Tensor
 ) -> list[Tensor | None]:
     if ctx.call.reduction == "none":
-        with ctx.replay():
+        device = inputs[0].device
+        autocast = (
+            torch.autocast(device.type, ctx.autocast) if ctx.autocast else without_autocast(device)
+        )
+        with ctx.random_state.replayed(), autocast:
             costs, gradients = _walk(ctx.call, inputs, ctx.needed, upstream)
-        # Recording may change a compiled cost's last bits.
-        tolerance = 1e-4 * ctx.costs.abs().nan_to_num().sum() / max(len(costs), 1)
-        has_changed = ((costs - ctx.costs).abs() > tolerance + 1e-4 * costs.abs()).any()
         scale = refuse_or_spoil(
-            has_changed,
+            is_beyond(costs, ctx.costs, 1e-4),  # recording may change a compiled cost's last bits
             upstream.new_ones(()),
             'with reduction="none", cost is called again in the backward pass, and it gave other '
             "values there; what it reads must stay unchanged until then",
@@ -93,24 +95,6 @@ def _gradients(
         None if grad is None else scaled(grad, scale.to(grad.device), x.dtype, in_place)
         for x, grad in zip(inputs, gradients, strict=True)
     ]
-
-
-def _replay(rows: Tensor) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """A context that brings back the present random state and autocast."""
-    kind, state = rows.device.type, torch.get_rng_state()
-    devices, states = get_device_states(rows)
-    dtype = torch.get_autocast_dtype(kind) if is_autocast(rows.device) else None
-
-    @contextlib.contextmanager
-    def replay() -> Iterator[None]:
-        autocast = torch.autocast(kind, dtype) if dtype else without_autocast(rows.device)
-        with torch.random.fork_rng(devices, device_type=kind if devices else "cuda"), autocast:
-            torch.set_rng_state(state)
-            if devices:
-                set_device_states(devices, states, device_type=kind)
-            yield
-
-    return replay
 
 
 def _walk(
@@ -138,20 +122,16 @@ def _walk(
             stripe = stripes.stripe(part)
             s = _similarities(stripes.product(stripe), stripe, stripes.columns, len(keys))
         rows = torch.arange(part.start, part.stop, device=device)
-        if mixes is None:
-            mixes = mixes_rows(call.cost, s, rows, leaves)
-        s.requires_grad_(rows_grad or keys_grad)
-        # These hooks hide the stripes from a caller's checkpoint, which would run again for each.
-        with (
-            torch.set_grad_enabled(call.records),
-            saved_tensors_hooks(Tensor.detach, Tensor.detach),
-        ):
-            own = checked_costs(call.cost, s, rows, leaves)
-        costs[part] = own.detach()
-        weights, *others = _differentiated(
-            own, [s, *leaves], None if upstream is None else upstream[part]
+        check = RowCheck(s, rows) if mixes is None else None
+        weighting = None if upstream is None else upstream[part]
+        costs[part], (weights, *others) = _differentiated(
+            call, s, rows_grad or keys_grad, rows, leaves, weighting
         )
-        del own, s
+        del s
+        if check is not None:
+            mixes = check.fails(
+                call.cost, leaves, costs[part], call.low_precision or precision == "half"
+            )
         totals = [_added(total, other) for total, other in zip(totals, others, strict=True)]
         if rows_grad or keys_grad:
             with without_autocast(device):
@@ -161,8 +141,6 @@ def _walk(
                 grad[part] = found
         del weights
 
-    with without_autocast(device):
-        gradients = [grad, stripes.ref_gradient() if keys_grad else None, *totals]
     assert mixes is not None
     factor = refuse_or_spoil(
         mixes,
@@ -170,21 +148,61 @@ def _walk(
         "a row's cost changes with its place in s or with the other rows there, but s holds only "
         "some of the rows; look up each row's own data with `rows`, and reduce only along dim 1",
     )
-    if grad is not None:
-        grad *= factor
-    return costs * factor, gradients
+    stripes.is_finite = ~factor.isnan()
+    with without_autocast(device):
+        ref_grad = stripes.ref_gradient() if keys_grad else None
+    grad, *totals = (x if x is None else x.mul_(factor.to(x.device)) for x in (grad, *totals))
+    return costs * factor, [grad, ref_grad, *totals]
+
+
+class _Recorded(torch.autograd.Function):
+    """Gives the stripe a gradient without a copy. Unlike a leaf, a cost may then change it."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, holder: list[Tensor]) -> Tensor:
+        return holder.pop().detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None]:
+        return None, None
 
 
 def _differentiated(
-    costs: Tensor, sources: list[Tensor], weights: Tensor | None
-) -> list[Tensor | None]:
-    wanted = [x for x in sources if x.requires_grad]
+    call: _Call,
+    s: Tensor,
+    needs_s: bool,
+    rows: Tensor,
+    leaves: list[Tensor],
+    weights: Tensor | None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """A stripe's costs, and the gradients of their weighted sum for `s` and for the leaves."""
+    anchor = s.new_empty(0).requires_grad_(needs_s)
+    # These hooks hide the stripes from a caller's checkpoint, which would run again for each.
+    with torch.set_grad_enabled(call.records), saved_tensors_hooks(_pack, _unpack):
+        s = _Recorded.apply(anchor, [s])
+        edges = [get_gradient_edge(x) if x.requires_grad else None for x in (s, *leaves)]
+        costs = checked_costs(call.cost, s, rows, leaves, anchor)
+    wanted: list[GradientEdge] = [edge for edge in edges if edge is not None]
     if not (wanted and costs.requires_grad):
-        return [None] * len(sources)
+        return costs.detach(), [None] * len(edges)
     weights = torch.ones_like(costs) if weights is None else weights.to(costs.dtype)
     with without_autocast(costs.device):
         found = iter(torch.autograd.grad(costs, wanted, weights, allow_unused=True))
-    return [next(found) if x.requires_grad else None for x in sources]
+    return costs.detach(), [None if edge is None else next(found) for edge in edges]
+
+
+def _pack(x: Tensor) -> tuple[Tensor, int]:
+    return x.detach(), version_of(x)
+
+
+def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+    """Hooks turn off autograd's own check of this."""
+    x, version = packed
+    if version_of(x) != version:
+        raise RuntimeError(
+            f"cost changed a tensor of shape {tuple(x.shape)} in place, which its gradient needs"
+        )
+    return x
 
 
 def _added(total: Tensor | None, part: Tensor | None) -> Tensor | None:

@@ -60,7 +60,8 @@ def evaluate(batch: Batch, objective: Objective, request: Request) -> LossSums:
     if choice.device == home:
         return result
     result = result._replace(sums=result.sums.to(sums_type(home)))
-    return result._replace(**{name: x.to(home) for name, x in result.tensors().items()})
+    at_home: Any = {name: x.to(home) for name, x in result.tensors().items()}
+    return result._replace(**at_home)
 
 
 def _refuse_frozen_numbers(numbers: dict[str, Tensor], home: torch.device, choice: Choice) -> None:
@@ -95,8 +96,10 @@ def _reduced(result: LossSums, objective: Objective, dtype: torch.dtype) -> Loss
     if result.grad is None or result.grad.dtype is dtype:
         return result
     # A gradient that came in float64 might overflow undivided.
-    parts = {name: x for name, x in result.tensors().items() if name in _GRADIENTS}
-    return result._replace(divisor=1, **{n: (x / divisor).to(dtype) for n, x in parts.items()})
+    parts: Any = {
+        n: (x / divisor).to(dtype) for n, x in result.tensors().items() if n in _GRADIENTS
+    }
+    return result._replace(divisor=1, **parts)
 
 
 def _sums(backend: Backend, primitive: str, batch: Batch, rule: Rule, request: Request) -> LossSums:

@@ -108,12 +108,15 @@ def kind_of(job: Job) -> Kind:
     )
     if not isinstance(rule, SoftmaxRule):
         return kind
+    precision = precision_for(job.device, kind.dtype, batch.low_precision)
+    if precision == "half" and rule.ignore_above < math.inf:  # rounding would move keys past it
+        kind = kind._replace(rule=kind.rule._replace(ignore_above=1e6))
     return kind._replace(
         # The compiler tunes a pass to the sizes that it meets first.
         width=max(min(width, _WIDEST + width % 8), 4),
         ids=batch.ref_ids is not None,
         row_numbers=tuple(row_numbers(rule)),
-        precision=precision_for(job.device, kind.dtype, batch.low_precision),
+        precision=precision,
         copies=_COPIES if job.device.type == "cpu" else _CHUNKED_COPIES,
     )
 
@@ -158,7 +161,7 @@ class Probe:
         listed = [self.draw_integers(n, _LISTED * kind.copies) for n in (anchors, count, 2)]
         batch = Batch(
             rows=self._rows(_ROWS),
-            refs=self._rows(_REFS * getattr(kind.rule, "sub_centers", 1)) if kind.refs else None,
+            refs=self._rows(_REFS) if kind.refs else None,
             labels=self._labels(_ROWS),
             ref_labels=self._labels(_REFS) if kind.refs else None,
             self_indices=own if kind.self_indices else None,
@@ -172,6 +175,13 @@ class Probe:
             numbers = torch.arange(anchors, device=self.device)
             labels = numbers if kind.rule.both_ways else self.draw_integers(count, anchors)
             batch = batch._replace(labels=labels, ref_labels=None)
+        if (centres := getattr(kind.rule, "sub_centers", 1)) > 1:
+            # The last is by far the nearest, so that no rounding changes which one that is.
+            rows, refs = (
+                x.index_fill(1, x.new_zeros(1, dtype=torch.int64), 4)
+                for x in (batch.rows, batch.references)
+            )
+            batch = batch._replace(rows=rows, refs=torch.cat([*[-refs] * (centres - 1), refs]))
         if kind.beyond:
             batch = batch._replace(beyond=self.draw_per_row(working_type(batch.rows)))
         return prepare(batch, self.device)

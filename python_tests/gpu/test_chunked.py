@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fastmine
-from fastmine.backends.chunked import fusion, products, softmax, stripes
+from fastmine.backends import chunked, reference
+from fastmine.backends.chunked import fusion, points, products, softmax, stripes
 from fastmine.backends.chunked.bits import leading_bits
-from fastmine.backends.protocol import Batch, Job, SoftmaxRule
+from fastmine.backends.protocol import Batch, Job, Request, SoftmaxRule
 from fastmine.ops import dispatch, evaluate, first_use, loss, probes
 from python_tests import softmax_brute_force, tensor_cores
 from python_tests.softmax_cases import (
@@ -167,7 +168,7 @@ def test_the_compiled_pass_moves_10_bytes_a_pair(name, monkeypatch):
     for module, function in [
         (stripes, f)
         for f in ("_stripe", "_operand", "_weighted_points", "_row_gradient", "_ref_gradient")
-    ] + [(softmax, "lengths")]:
+    ] + [(softmax, "lengths"), (softmax, "_totals"), (points, "_frame_from")]:
         monkeypatch.setattr(module, function, getattr(module, function).__wrapped__)
     arguments = arguments_for(name, torch.randn(500, 16), torch.arange(500), torch.randn(4000, 16))
     call = functools.partial(getattr(fastmine, f"{name}_loss"), backend="chunked")
@@ -206,7 +207,7 @@ def draw(name, kind, rows=64, width=128):
     labels, noise = torch.randperm(rows) // 4, torch.randn(2 * rows + 5, width)
     centres = torch.randn(rows + 5, width)
     own = torch.cat([centres[torch.arange(rows) if name in KEYED else labels], centres])
-    points = {
+    drawn = {
         "spread": noise,
         "narrow": centres[0] + 0.3 * noise,
         "collapsed": centres[0] + 1e-3 * noise,
@@ -214,7 +215,7 @@ def draw(name, kind, rows=64, width=128):
         "tight": own + 1e-2 * noise,
         "mixed clusters": centres[torch.randint(6, (len(noise),))] + 1e-2 * noise,
     }[kind]
-    return arguments_for(name, points[:rows], labels, points[rows:])
+    return arguments_for(name, drawn[:rows], labels, drawn[rows:])
 
 
 def at_scale(name, scale):
@@ -310,3 +311,23 @@ def test_it_is_the_default_on_every_gpu_and_is_checked_on_first_use(device, monk
     probed = probes.Probe(kinds[0]._replace(refs=True), torch.device("meta")).batch()
     assert stripes.stripe_height(probed.rows, probed.refs, "half", 6) < len(probed.rows)
     assert products.blocks(len(probed.refs), "half") > 1
+
+
+@pytest.mark.parametrize("low_precision", [False, True])
+@pytest.mark.parametrize("width", [32, 128])
+@pytest.mark.parametrize(
+    "options",
+    [{"ignore_above": 0.1}, {"sub_centers": 3}, {"smoothing": 0.1, "both_ways": True}],
+    ids=str,
+)
+def test_rounding_does_not_fail_the_check_on_first_use(options, width, low_precision):
+    rows = torch.empty(9, width)
+    batch = Batch(
+        rows, rows, torch.arange(9), metric="dot", normalize=True, low_precision=low_precision
+    )
+    job = Job(
+        "softmax_sums", rows.device, batch, SoftmaxRule(**options), request=Request(True, True)
+    )
+    with tensor_cores.emulated():
+        kind = probes.kind_of(job)
+        assert probes.disagreement(kind._replace(copies=1), chunked, rows.device, reference) is None

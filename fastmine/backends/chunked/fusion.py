@@ -9,6 +9,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from ...torch_private import in_dispatch_mode
+
 P = ParamSpec("P")
 Result = TypeVar("Result")
 # A pass has a graph for each rule, type and request. Torch's own limit of 8 is for one model.
@@ -17,6 +19,8 @@ _MOST_GRAPHS = 256
 _RECOMPUTE: dict[str, Any] = dict.fromkeys(
     ("realize_opcount_threshold", "realize_reads_threshold", "realize_acc_reads_threshold"), 1000
 )
+# Without this, the compiler times several orders of a sum, and keeps the fastest.
+_OPTIONS = _RECOMPUTE | {"deterministic": True}
 _failed: set[torch.device] = set()
 
 
@@ -26,7 +30,7 @@ def can_compile(device: torch.device) -> bool:
 
 
 def is_fused(device: torch.device) -> bool:
-    return can_compile(device) and device not in _failed
+    return can_compile(device) and device not in _failed and not in_dispatch_mode()
 
 
 def writable(argument: Tensor) -> Tensor:
@@ -39,7 +43,7 @@ def fused(
 ) -> Callable[Concatenate[Tensor, P], Result]:
     """For a function with no gradient, whose first argument shows the device."""
     compiled = functools.cache(
-        lambda: torch.compile(function, dynamic=True, fullgraph=True, options=_RECOMPUTE)
+        lambda: torch.compile(function, dynamic=True, fullgraph=True, options=_OPTIONS)
     )
 
     @functools.wraps(function)

@@ -128,16 +128,16 @@ def _row_pass(
     on_positives, on_negatives = terms.pulls * near.slopes, pushes * far.slopes
 
     zeros, positives = torch.zeros_like(terms.costs), is_positive.sum(1)
-    kept, from_one = terms.count > 0, 1 - stripe.shifts()
+    kept, from_one = terms.number > 0, 1 - stripe.shifts()
     near_sums = relative.where(is_positive, 0).sum(1)
     nearest_negative = relative.where(is_negative, -math.inf).amax(1)
     sums = RowSums(
         costs=terms.costs,
-        terms=terms.count,
+        terms=terms.number,
         positives=positives * kept,
-        negatives=negatives.count * kept,
+        negatives=negatives.size * kept,
         to_positives=(positives * from_one - near_sums) * kept,
-        to_negatives=(negatives.count * from_one - relative.where(is_negative, 0).sum(1)) * kept,
+        to_negatives=(negatives.size * from_one - relative.where(is_negative, 0).sum(1)) * kept,
         hits=kept & (positives == 1) & (near_sums > nearest_negative),
         scale=zeros,
         positive_scale=zeros,

@@ -52,19 +52,22 @@ def lengths(rows: Tensor) -> Tensor:
 
 
 def _frame_of(rows: Tensor, normalize: bool) -> Frame:
-    dtype = working_type(rows)
-    some = rows[:: -(-len(rows) // _CENTRE_ROWS)].to(dtype)
-    if normalize:
-        some = some / power_of_two(some.abs().amax(1, keepdim=True))
-        some = torch.nn.functional.normalize(some)
+    some = rows[:: -(-len(rows) // _CENTRE_ROWS)].to(working_type(rows)).contiguous()
+    return _frame_from(some, None if normalize else torch.stack(rows.aminmax()))
+
+
+@fused
+def _frame_from(some: Tensor, extremes: Tensor | None) -> Frame:
+    if extremes is None:
+        some = torch.nn.functional.normalize(some / power_of_two(some.abs().amax(1, keepdim=True)))
         largest = some.new_ones(())
     else:
-        largest = 2 * power_of_two(torch.stack(rows.aminmax()).abs().amax().to(dtype))
+        largest = 2 * power_of_two(extremes.abs().amax().to(some.dtype))
     # Unlike the mean, the median stays in a cluster that has a few stray rows.
     centre = some.sort(0).values[len(some) // 2]
     # One that is no nearer than the origin would only make `to_axes` divide by a small number.
     is_useful = 4 * centre.square().sum() > some.square().sum(1).mean()
-    return Frame(centre * is_useful, (largest / TOP).clamp(min=2.0**-100), normalize)
+    return Frame(centre * is_useful, (largest / TOP).clamp(min=2.0**-100), extremes is None)
 
 
 def points_of(rows: Tensor, frame: Frame) -> Points:

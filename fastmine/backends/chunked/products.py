@@ -47,9 +47,16 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 
 def has_half_products(device: torch.device) -> bool:
     """Whether `half_product` exists and is fast. The meta device stands in for a GPU."""
-    if device.type == "cuda":
-        return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (7, 0)
-    return device.type in ("xpu", "meta")
+    if device.type == "xpu":
+        return torch.__version__ >= "2.13"
+    if device.type != "cuda":
+        return device.type == "meta"
+    # Torch refuses a float32 result with float16 sums, and with AMD's Composable Kernel library.
+    if torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return False
+    if torch.version.hip:
+        return torch.backends.cuda.preferred_blas_library().name != "Ck"
+    return torch.cuda.get_device_capability(device) >= (7, 0)
 
 
 def half_product(left: Tensor, right: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from ..protocol import (
     sums_type,
     working_type,
 )
-from .fusion import is_fused
+from .fusion import fused, is_fused
 from .labelled import LabelsPass
 from .points import Frames, frames_of, lengths
 from .products import precision_for, without_autocast
@@ -31,7 +31,7 @@ _TEMPORARIES = {(True, True): 2, (True, False): 12, (False, True): 48, (False, F
 class _Walk(NamedTuple):
     """What the stripes gave."""
 
-    rows: RowSums
+    table: Tensor  # the `RowSums`, stacked
     direction: Direction
     grad: Tensor | None
     ref_grad: Tensor | None
@@ -53,7 +53,15 @@ def softmax_sums(batch: Batch, rule: SoftmaxRule, request: Request) -> LossSums:
             forward = request._replace(grad=False, ref_grad=False)
             down = _walk(turned, rule, forward, frames.turned(), None)
         walk = _walk(batch, rule, request, frames, None if down is None else down.direction)
-        return _result(batch, rule, request, walk, down, per_row)
+        has_targets = batch.refs is not None and batch.ref_labels is None
+        is_one_class = len(batch.references) == rule.sub_centers and rule.form == "pairs"
+        if has_targets and is_one_class and not rule.both_ways:  # no anchor has a negative
+            walk.table.zero_()
+        other = None if down is None else down.table
+        result = _totals(walk.table, other, walk.spread, walk.is_finite, request, per_row)
+        grad = None if walk.grad is None else walk.grad.masked_fill_(~walk.is_finite, math.nan)
+        norms = None if grad is None else lengths(grad)
+        return result._replace(grad=grad, ref_grad=walk.ref_grad, grad_norms=norms)
 
 
 def _on_device(number: float | Tensor, rows: Tensor) -> Tensor:
@@ -106,7 +114,7 @@ def _walk(
     if grad is not None and for_refs is not None and is_alone:
         grad, for_refs = grad.add_(for_refs), None
     return _Walk(
-        RowSums(*unstacked(table)),
+        table,
         Direction(*unstacked(directions)),
         grad,
         for_refs,
@@ -115,42 +123,37 @@ def _walk(
     )
 
 
-def _result(
-    batch: Batch,
-    rule: SoftmaxRule,
+@fused
+def _totals(
+    table: Tensor,
+    down: Tensor | None,
+    spread: Tensor,
+    is_finite: Tensor,
     request: Request,
-    walk: _Walk,
-    down: _Walk | None,
     per_row: bool,
 ) -> LossSums:
-    rows, wide = walk.rows, sums_type(batch.rows.device)
-    has_targets = batch.refs is not None and batch.ref_labels is None
-    is_lone = len(batch.references) == rule.sub_centers and rule.form == "pairs"
-    if has_targets and is_lone and not rule.both_ways:  # no anchor has a negative
-        rows = RowSums(*map(torch.zeros_like, rows))
-    costs, terms = rows.costs, rows.terms
-    slopes = torch.stack([getattr(rows, name) for name in SLOPES])
-    if down is not None:
-        costs, terms = costs + down.rows.costs, terms + down.rows.terms
-        slopes += torch.stack([getattr(down.rows, name) for name in SLOPES])
+    """All but the gradients. The columns of CLIP's form add their terms, but no pairs."""
+    rows, wide = RowSums(*unstacked(table)), sums_type(table.device)
+    both = rows if down is None else RowSums(*unstacked(table + down))
+    slopes = torch.stack([getattr(both, name) for name in SLOPES])
     if request.anchor_weights is not None:
-        slopes *= request.anchor_weights
-
-    kept = rows.terms > 0
-    counted = terms, terms, ~kept, rows.positives, rows.negatives, rows.positives == 1, rows.hits
-    counts = torch.stack([part.long() for part in counted]).sum(1) * walk.is_finite
-    totals = torch.stack([costs, rows.to_positives, rows.to_negatives]).sum(1, dtype=wide)
-    (cost, *distances), spoilt = unstacked(totals), ~walk.is_finite
-    sums = torch.stack([cost, torch.zeros_like(cost), *distances, walk.spread.to(wide)])
-    grad = None if walk.grad is None else walk.grad.masked_fill_(spoilt, math.nan)
+        slopes = slopes * request.anchor_weights
     slopes = slopes.to(wide) if per_row else slopes.sum(1, dtype=wide)
+
+    def counted(*parts: Tensor) -> Tensor:
+        return torch.stack([part.long() for part in parts]).sum(1) * is_finite
+
+    no_slope = torch.zeros_like(both.costs)
+    sums = torch.stack([both.costs, no_slope, rows.to_positives, rows.to_negatives]).sum(
+        1, dtype=wide
+    )
     return LossSums(
-        counts=counts[:-2].clone(),
-        sums=sums.masked_fill_(spoilt, math.nan),
-        costs=costs.masked_fill(spoilt, math.nan) if request.per_anchor else None,
-        grad=grad,
-        ref_grad=walk.ref_grad,
-        grad_norms=None if grad is None else lengths(grad),
-        slopes=slopes.masked_fill_(spoilt, math.nan) if request.slopes else None,
-        hits=counts[-2:].clone() if request.hits else None,
+        counts=counted(both.terms, both.terms, rows.terms == 0, rows.positives, rows.negatives),
+        sums=torch.cat([sums, spread.to(wide)[None]]).where(is_finite, math.nan),
+        costs=both.costs.where(is_finite, math.nan) if request.per_anchor else None,
+        grad=None,
+        ref_grad=None,
+        grad_norms=None,
+        slopes=slopes.where(is_finite, math.nan) if request.slopes else None,
+        hits=counted(rows.positives == 1, rows.hits) if request.hits else None,
     )

@@ -177,7 +177,9 @@ class Stripes:
                 for block in self._blocks(self.width):
                     self._ref_sums[block].addcmul_(products.product(left[block], right), unit)
         if pairs is not None:
-            add_rows(self._ref_sums, pairs.columns, on_axes * (own / self._ref_unit)[:, None])
+            add_rows(
+                self._ref_sums, pairs.columns, on_axes * (pairs.weights / self._ref_unit)[:, None]
+            )
 
     def ref_gradient(self) -> Tensor:
         """After the last stripe. It is NaN throughout if any input is not finite."""

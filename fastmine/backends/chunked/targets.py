@@ -127,7 +127,7 @@ def exponentials(gaps: Tensor, scale: Tensor | float) -> Tensor:
 class _Negatives(NamedTuple):
     values: Tensor  # their `relative` s, with −∞ in all other columns
     flags: Tensor | None  # 1 for a negative, where that is needed
-    count: Tensor
+    size: Tensor
     total: Tensor
     largest: Tensor  # 0 if there is none
 
@@ -164,10 +164,10 @@ def _softmax_costs(near: Tensor, far: _Negatives, rule: SoftmaxRule, slopes: boo
     scale, gaps = rule.scale, far.values.sub_(far.largest[:, None])
     weights = exponentials(gaps.clone() if slopes else gaps, scale)
     powers, top = weights.sum(1), far.largest - rule.negative_offset
-    total = far.total - far.count * rule.negative_offset
+    total = far.total - far.size * rule.negative_offset
     log_sum = scale * top + powers.log()
-    costs, push, even = cross_entropy(rule, scale * near, log_sum, scale * total, far.count)
-    rate, pushed, by_scale = push / powers, push + even * far.count, push * top + even * total
+    costs, push, even = cross_entropy(rule, scale * near, log_sum, scale * total, far.size)
+    rate, pushed, by_scale = push / powers, push + even * far.size, push * top + even * total
     if slopes:
         by_scale = by_scale + rate * gaps.nan_to_num_(neginf=0).mul_(weights).sum(1)
     return _Costs(costs, weights, rate, even, pushed, -pushed, by_scale)
@@ -178,7 +178,7 @@ def _sigmoid_costs(
 ) -> _Costs:
     z = far.values.add_((shifts - rule.negative_offset)[:, None]).mul_(rule.scale)
     z, z_p = z.clamp_(min=_LOWEST[z.dtype]), rule.scale * (near + shifts)
-    costs, zeros = softplus(-z_p) + softplus(z).sum(1) * (far.count > 0), torch.zeros_like(near)
+    costs, zeros = softplus(-z_p) + softplus(z).sum(1) * (far.size > 0), torch.zeros_like(near)
     weights, pull = z.sigmoid() if slopes else z.sigmoid_(), -(-z_p).sigmoid()
     by_scale = (weights * z).sum(1) / rule.scale + pull * shifts if slopes else zeros
     return _Costs(costs, weights, zeros + 1, zeros, weights.sum(1), pull, by_scale)
@@ -208,7 +208,8 @@ def _row_pass(
 ) -> Found:
     target, scale = _measure(targets, stripe, frames), rule.scale
     # To compare it with other columns, the target must be rounded as they are.
-    at_target = Columns(*(None if x is None else x[targets.columns] for x in columns))
+    factors_there = None if columns.factors is None else columns.factors[targets.columns]
+    at_target = Columns(columns.offsets[targets.columns], factors_there)
     rounded = stripe.relative(targets.products, at_target).amax(1)
     s, centres, nearest = stripe.relative(product, columns), None, None
     if rule.sub_centers > 1:
@@ -221,7 +222,7 @@ def _row_pass(
     zeros, from_one = torch.zeros_like(rounded), 1 - stripe.shifts()
     margin = (
         angular_margin(target.distance, rule.angle) if rule.angular else Margin(zeros, zeros, zeros)
-    )  # type: ignore[arg-type]
+    )
     near = target.relative + margin.change - rule.positive_offset
     if rule.form == "sigmoid":
         row = _sigmoid_costs(near, far, stripe.shifts(), rule, request.slopes)
@@ -231,10 +232,10 @@ def _row_pass(
         costs=row.costs,
         terms=zeros + 1,
         positives=zeros + 1,
-        negatives=far.count,
+        negatives=far.size,
         to_positives=target.distance if frames.own.normalize else from_one - target.relative,
-        to_negatives=far.count * from_one - far.total,
-        hits=(rounded > far.largest) | (far.count == 0),
+        to_negatives=far.size * from_one - far.total,
+        hits=(rounded > far.largest) | (far.size == 0),
         scale=row.by_scale + row.pull * near,
         positive_scale=zeros,
         positive_offset=-scale * row.pull,
