@@ -25,8 +25,14 @@ QEMU = ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu"]
 # needs on x86-64, so the others are listed here.
 TORCH = "torch==2.10.0"
 OTHERS = "filelock fsspec hypothesis jinja2 networkx numpy pytest sympy typing-extensions"
-# The CPU kernels' cases, but for those that start another Python, which qemu does not follow.
-KERNEL_TESTS = ["-k", "cpu-portable"]
+# The CPU kernels' cases, in the files that need no other library.
+FILES = "against_brute_force cpu_kernels cpu_softmax known_values numerical_promise softmax_losses"
+KERNEL_TESTS = [
+    *(f"python_tests/test_{name}.py" for name in FILES.split()),
+    "python_tests/importance/test_outer_products.py",
+    "python_tests/importance/test_scores.py",
+    *("-k", "portable"),
+]
 
 
 def install(*arguments: str) -> None:
