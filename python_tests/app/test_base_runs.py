@@ -78,6 +78,13 @@ def test_the_network_cannot_be_changed(cli, base, option):
 def test_no_steps_validate_a_run_again_on_all_who_are_new(cli, base):
     train = ["train", write_people("both.npz", range(28), seed=1), "--out", "run"]
     assert "32 images of 8 identities" in cli(*train, "--model", "base", "--steps", 0)
-    assert storage.weights_hash(base.parent / "run") == storage.weights_hash(base)
+    assert storage.model_hash(base.parent / "run") == storage.model_hash(base)
     assert overlap(cli, "run", "both.npz") == (20, 0)
     assert "pass this run as --model" in cli(*train, "--resume", "--steps", 5, status=1)
+
+
+def test_a_gallery_is_refused_where_the_same_weights_embed_otherwise(cli, base):
+    cli("embed", base, "old.npz", "--out", "gallery.npz")
+    cli("train", "old.npz", "--model", base, "--steps", 0, "--mirror", "--out", "run")
+    search = ["search", "run", "gallery.npz", "old.npz", "--threshold", 1]
+    assert "another model" in cli(*search, status=1)

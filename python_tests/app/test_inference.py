@@ -89,7 +89,7 @@ def test_search_refuses_a_gallery_whose_labels_are_not_people(cli, trained, face
 def test_embeddings_of_another_model_are_refused(cli, trained, faces, tmp_path):
     cli("train", faces, "--out", tmp_path / "other", "--steps", 1)
     cli("embed", tmp_path / "other", faces, "--out", tmp_path / "g.npz")
-    assert "other weights" in cli("search", trained, tmp_path / "g.npz", faces, status=1)
+    assert "another model" in cli("search", trained, tmp_path / "g.npz", faces, status=1)
 
 
 def test_clusters_are_a_csv_file_that_train_reads(cli, trained, faces, tmp_path):

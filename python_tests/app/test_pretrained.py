@@ -138,6 +138,19 @@ def test_no_steps_give_the_models_own_features_with_a_threshold(cli, tmp_path, f
     assert load_run(run / "on").embed(data).shape == expected.shape
 
 
+def test_a_network_as_it_is_takes_only_galleries_of_its_own_size_and_fit(cli, tmp_path, faces):
+    save_model(tmp_path / "model", "resnet")
+    train = ["train", faces, "--model", tmp_path / "model", "--steps", 0, "--out"]
+    runs = {"first": [], "same": [], "small": ["--image-size", 32], "cut": ["--fit", "crop"]}
+    for name, options in runs.items():
+        cli(*train, tmp_path / name, *options)
+    cli("embed", tmp_path / "first", faces, "--out", gallery := tmp_path / "gallery.npz")
+    search = [gallery, faces / "p0/p0_0001.png", "--threshold", 1]
+    cli("search", tmp_path / "same", *search)
+    for name in ("small", "cut"):
+        assert "another model" in cli("search", tmp_path / name, *search, status=1)
+
+
 def test_it_exports(cli, tmp_path, faces):
     save_model(tmp_path / "model", "dinov2")
     cli("train", faces, "--model", tmp_path / "model", "--steps", 1, "--out", tmp_path / "run")

@@ -80,8 +80,8 @@ class Reader:
             raise ValueError(f"{path} is not a file from `fastmine embed`: {error}") from error
         if not made_by:
             log.warning(f"{path} does not record its model, so it is taken to be {self.run}.")
-        elif made_by != storage.weights_hash(self.run):
-            raise ValueError(f"{path} was made with other weights than {self.run} has; embed again")
+        elif made_by != storage.model_hash(self.run):
+            raise ValueError(f"{path} was made by another model than {self.run}; embed again")
         width = self.model.embed([]).shape[1]
         if not (rows.size and labels.ndim == 1 and rows.shape == (len(labels), width)):
             raise ValueError(f"{path} must hold {width} numbers and a label for each image")
@@ -101,7 +101,7 @@ def embedded_file(images: Collection, run: Path, out: Path, as_bytes: bool) -> m
         "embeddings": (to_bytes(images.embeddings) if as_bytes else images.embeddings).numpy(),
         "labels": images.identities,
         "names": images.names.astype(str),
-        "model": storage.weights_hash(run),
+        "model": storage.model_hash(run),
         "hashes": images.hashes,
         "folder": path_from(out.parent, images.folder) if images.folder else "",
     }

@@ -77,10 +77,16 @@ def load_tensors(run: Path, group: str) -> dict[str, Tensor]:
         return {key.partition("/")[2]: file.get_tensor(key).clone() for key in keys}
 
 
-def weights_hash(run: Path) -> str:
-    digest = hashlib.sha256()
+def model_hash(run: Path) -> str:
+    """Equal for runs whose embeddings can be compared. Runs of no steps may share their weights."""
+    digest, recipe = hashlib.sha256(), load_metadata(run)["recipe"]
     for _, weight in sorted(load_tensors(run, "model").items()):
         digest.update(weight.numpy().tobytes())
+    # Formats up to 3 have neither of these, so their hash is that of the weights alone.
+    if recipe.get("mirror"):
+        digest.update(b"mirror")
+    if "dim" in recipe and recipe["dim"] is None:  # a pretrained network, at any size and fit
+        digest.update(json.dumps([recipe["image_size"], recipe["fit"]]).encode())
     return digest.hexdigest()
 
 
