@@ -66,6 +66,12 @@ def test_doubtful_cameras_are_refused(evaluate, gallery, words):
     assert words in evaluate([(10, "a", 1)], gallery, status=1)
 
 
+@pytest.mark.parametrize(("asked", "known"), [("7", "0007"), ("7", "7.0"), ("ada", "Ada")])
+def test_a_name_that_the_gallery_spells_otherwise_is_no_stranger(evaluate, asked, known):
+    queries, gallery = [(10, asked), (90, "1200")], [(11, known), (91, "1200")]
+    assert f"{asked!r} the same as the gallery's {known!r}" in evaluate(queries, gallery, status=1)
+
+
 def test_open_set_figures(evaluate):
     gallery = [(0, "a"), (100, "b")]
     queries = [(1, "a"), (115, "b"), (10, "v"), (20, "w"), (30, "x"), (40, "y")]

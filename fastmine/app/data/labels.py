@@ -43,3 +43,9 @@ def loosely(label: str) -> str:
     plain = unicodedata.normalize("NFKC", visible)
     number = WHOLE_NUMBER.fullmatch(plain)
     return re.sub(r"\D", "", number[1]) if number else plain.casefold()
+
+
+def unpadded(label: str) -> str:
+    """One spelling, since a spreadsheet may have saved 01 as 1 or 1.0 in only one of two files."""
+    name = loosely(label)
+    return name.lstrip("0") or name[:1]

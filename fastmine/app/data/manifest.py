@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastmine.app.data.decoding import has_image_suffix
 from fastmine.app.data.file_names import FileNames
-from fastmine.app.data.labels import Entry, label_problems, loosely
+from fastmine.app.data.labels import Entry, label_problems, unpadded
 from fastmine.app.data.text import indented, nfc, read_text
 
 # Headings are compared in lower case and in the singular, without spaces or punctuation.
@@ -64,7 +64,7 @@ def read_manifest(path: Path, need_labels: bool = True, check: bool = True) -> M
             continue
         written = row.cell(columns.path)
         name, label = files.find(written), " ".join(nfc(row.cell(columns.label)).split())
-        camera = _camera(row.cell(columns.camera))
+        camera = unpadded(row.cell(columns.camera))
         if not has_image_suffix(written):
             problem = f"{written!r} is not the name of an image in a format that is read"
         elif need_labels and not label:
@@ -145,12 +145,6 @@ def _read_rows(path: Path) -> list[Row]:
     if not best:
         raise ValueError(f"{path} names no image files; it needs UTF-8 rows like 'ada/1.jpg,ada'")
     return best
-
-
-def _camera(cell: str) -> str:
-    """One spelling, since a spreadsheet may have saved 01 as 1 or 1.0 in only one of two files."""
-    name = loosely(cell)
-    return name.lstrip("0") or name[:1]
 
 
 def _headings(cells: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fastmine.app.data.dataset import LabelledImages
+from fastmine.app.data.labels import unpadded
 from fastmine.app.evaluation import cameras
 from fastmine.app.evaluation.pairs import Pairs
 from fastmine.metrics import identification, retrieval, verification
@@ -42,6 +43,7 @@ def score_in_gallery(
     fpirs: Sequence[float] = FPIRS,
 ) -> dict[str, Any]:
     """Identities are matched by name. Those that the gallery lacks are the strangers."""
+    _check_spelling(queries, gallery)
     labels, gallery_labels = cameras.shared_numbers(queries.identities, gallery.identities)
     if not np.isin(labels, gallery_labels).any():
         example = str(queries.identities[0])
@@ -58,6 +60,18 @@ def score_in_gallery(
         **ranked,
         **_by_rate(named, "fpir", "tpir", "fpir_threshold"),
     }
+
+
+def _check_spelling(queries: LabelledImages, gallery: LabelledImages) -> None:
+    """If only one of the files has 0007 as 7, that person would count as a stranger."""
+    asked, known = (set(data.identities.astype(str).tolist()) for data in (queries, gallery))
+    unmatched = {unpadded(name): name for name in sorted(known - asked)}
+    for name in sorted(asked - known):
+        if other := unmatched.get(unpadded(name)):
+            raise ValueError(
+                f"Is DATA's {name!r} the same as the gallery's {other!r}? Spell them alike or "
+                "rename one"
+            )
 
 
 def _by_rate(figures: dict[str, Any], *keys: str) -> dict[str, Any]:
