@@ -124,6 +124,8 @@ def test_no_steps_give_the_models_own_features_with_a_threshold(cli, tmp_path, f
     train = ["train", faces, "--model", tmp_path / "model", "--steps", 0, "--out", run]
     assert "would leave untrained" in cli(*train, "--dim", 8, status=1)
     assert "48 images of 8 identities that training never sees" in cli(*train)
+    report = (run / "report.html").read_text("utf-8")
+    assert "as it is. Validated" in report and "<th>learning rate" not in report
     model, data = load_run(run), read_data(faces)
     pixels = data.pixels(torch.arange(48).numpy(), model.preprocess)
     assert pixels.shape[2:] == (64, 64)
