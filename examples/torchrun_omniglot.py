@@ -38,14 +38,13 @@ images, labels = torch.tensor(np.stack(drawings))[:, None] / 255, torch.tensor(n
 
 def train(model: nn.Module, head: nn.Module, rank: int, ranks: int) -> Tensor:
     """Each step's loss and accuracy."""
-    optimizers = [torch.optim.Adam(part.parameters(), lr=0.001) for part in (model, head)]
+    optimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], lr=0.001)
     curve = []
     for rows in IdentitySampler(labels, 128, 2, batches=args.steps, rank=rank, world_size=ranks):
         loss = head(model(images[rows]), labels[rows])
         loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         curve.append([loss.item(), head.stats.accuracy])
     return torch.tensor(curve)
 
@@ -60,7 +59,7 @@ def main() -> None:
         copy.deepcopy(model),
         ArcFaceLoss(len(characters), 128, margin=0.3, scale=16),
     )
-    one_head.load_state_dict({"weight": head.weight.full_tensor()})
+    one_head.load_state_dict({"weight": head.state_dict()["weight"].full_tensor()})
 
     wrapped = nn.parallel.DistributedDataParallel(model)
     sharded = train(wrapped, head, dist.get_rank(), dist.get_world_size())

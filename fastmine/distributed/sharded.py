@@ -21,7 +21,8 @@ from ..stats import Stats, read_stats
 from ..torch_private import EditsLoadedState
 from .agreement import Agreement, has_gradient
 from .collectives import with_averaged_gradient, world_size
-from .placement import fitted, keep_from_ddp, new_weight, own_classes, own_rows
+from .hooks import watch
+from .placement import Placement, mesh_of, new_weight, own_classes
 from .shard_sums import ShardSums, common_type, shard_sums
 from .totals import whole_loss
 
@@ -42,7 +43,7 @@ class ShardedClassifierLoss(EditsLoadedState, nn.Module):  # type: ignore[misc]
 
     Attributes:
         classes: this rank's range of classes.
-        weight: in a process group a `DTensor`, whose `to_local()` has the rows of those classes.
+        weight: the rows of those classes. In a `state_dict` they are a part of a `DTensor`.
     """
 
     def __init__(
@@ -67,11 +68,28 @@ class ShardedClassifierLoss(EditsLoadedState, nn.Module):  # type: ignore[misc]
             setattr(self, name, getattr(one_class, name))
         self._checked_sample()
         check_choice("backend", self.backend, _BACKENDS)
-        self.classes = own_classes(check_count("num_classes", num_classes), group)
-        shape = num_classes, *one_class.weight.shape[1:]
-        self.weight = new_weight(shape, self.classes, group, device)
+        classes = own_classes(check_count("num_classes", num_classes), group)
+        self.weight = new_weight(one_class.weight.shape[1:], classes, group, device)
+        self.placement = Placement(classes, num_classes, mesh_of(group, self.weight.device))
         self._totals: LossSums | None = None
-        keep_from_ddp(ShardedClassifierLoss)
+        self.register_state_dict_post_hook(_after_save)
+        watch(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and type(value) is not nn.Parameter:
+            raise TypeError(
+                f"weight must be a plain Parameter, not a {type(value).__name__}. Keep "
+                "ShardedClassifierLoss outside FSDP, which would mix the ranks' classes"
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def classes(self) -> range:
+        return self.placement.classes
 
     @property
     def stats(self) -> Stats | None:
@@ -84,7 +102,7 @@ class ShardedClassifierLoss(EditsLoadedState, nn.Module):  # type: ignore[misc]
 
     def edit_loaded_state(self, state: dict[str, Any], prefix: str) -> None:
         if (name := prefix + "weight") in state:
-            state[name] = fitted(state[name], self.weight, self.classes)
+            state[name] = self.placement.loaded(state[name])
 
     def extra_repr(self) -> str:
         shown = ("classes", "sample", *self._option_names)
@@ -97,13 +115,18 @@ class ShardedClassifierLoss(EditsLoadedState, nn.Module):  # type: ignore[misc]
 
     def _across_ranks(self, embeddings: Tensor, labels: Labels, changes: dict[str, Any]) -> Tensor:
         with Agreement(self.group, embeddings) as agreement:
-            sample, weight = self._checked_sample(), own_rows(self.weight)
-            classes, width = self.weight.shape[0], weight.shape[-1]
+            sample, weight = self._checked_sample(), self.weight
+            classes, width = self.placement.num_classes, weight.shape[-1]
             if self.classes != own_classes(classes, self.group):
                 raise RuntimeError(
                     "this ShardedClassifierLoss was made for other ranks; make it after "
                     "init_process_group, and load its weights with torch.distributed.checkpoint"
                 )
+            if len(weight) != len(self.classes):
+                raise ValueError(
+                    f"weight has {len(weight)} rows, but this rank has {len(self.classes)} classes"
+                )
+            watch(self)
             own = {name: getattr(self, name) for name in self._option_names}
             options = self.loss.parse(**own | changes)
             check_choice("backend", options.objective.backend, _BACKENDS)
@@ -116,7 +139,7 @@ class ShardedClassifierLoss(EditsLoadedState, nn.Module):  # type: ignore[misc]
             form = {
                 "the loss": self.loss.__name__,
                 "reduction": objective.reduction,
-                "the weight's shape": tuple(self.weight.shape),
+                "the weight's shape": (classes, *weight.shape[1:]),
                 "the weight's requires_grad": has_gradient(weight),
                 "the learnt options": tuple(shared),
             }
@@ -139,6 +162,10 @@ class ShardedClassifierLoss(EditsLoadedState, nn.Module):  # type: ignore[misc]
         costs = costs if objective.reduction == "none" else costs.sum()
         loss, self._totals = whole_loss(costs, sums, batch, objective, shares)
         return loss.to(dtype)
+
+
+def _after_save(head: ShardedClassifierLoss, state: dict[str, Any], prefix: str, _: Any) -> None:
+    state[prefix + "weight"] = head.placement.saved(state[prefix + "weight"])
 
 
 def _is_learnt_scalar(number: Any) -> bool:

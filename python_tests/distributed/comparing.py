@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
+from fastmine.distributed import ShardedClassifierLoss
+
 ROWS = 19
 # Each rank's number of rows: nearly even, and with ranks that have one row or none.
 SIZES = {
@@ -44,8 +46,17 @@ def leaf(x):
     return x.detach().clone().requires_grad_()
 
 
-def whole(x):
-    return x.full_tensor() if hasattr(x, "full_tensor") else x
+def whole(x, group=None):
+    """Every rank's rows."""
+    if ranks() == 1:
+        return x.detach()
+    dist.all_gather_object(parts := [None] * dist.get_world_size(group), x.detach(), group)
+    return torch.cat(parts)
+
+
+def weights_of(model):
+    heads = [m.weight for m in model.modules() if isinstance(m, ShardedClassifierLoss)]
+    return [whole(x) if any(x is h for h in heads) else x.detach() for x in model.parameters()]
 
 
 def mean_over_ranks(x):
@@ -75,8 +86,9 @@ def compare(shared, found, alone, expected, rows, sides, tolerance=1e-9):
         check(ours.grad / ranks(), theirs.grad[part])
     theirs = dict(alone.named_parameters())
     for name, ours in shared.named_parameters():
-        grad = mean_over_ranks(ours.grad) if name.startswith("loss.") else whole(ours.grad)
-        check(grad, theirs.pop(name.removeprefix("loss.")).grad)
+        grad = mean_over_ranks(ours.grad) if name.startswith("loss.") else ours.grad
+        part = shared.classes if name == "weight" else ...
+        check(grad, theirs.pop(name.removeprefix("loss.")).grad[part])
     assert not theirs
 
 
@@ -93,22 +105,24 @@ class Step(nn.Module):
         return self.loss(self.network(inputs), self.network(others) if keys else others)
 
 
-def train(model, optimizer, inputs, others, steps=4):
+def train(model, optimizer, inputs, others, steps=4, max_norm=None):
     losses = []
     for _ in range(steps):
         optimizer.zero_grad()
         losses.append(model(inputs, others))
         losses[-1].backward()
+        if max_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
         optimizer.step()
     return torch.stack(losses).detach()
 
 
-def compare_training(shared, alone, inputs, others, wrap=DistributedDataParallel):
+def compare_training(shared, alone, inputs, others, wrap=DistributedDataParallel, max_norm=None):
     rows, found = own(SIZES[ranks()][0]), []
     for model, part in ((wrap(Step(shared)), rows), (Step(alone), slice(None))):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-        losses = train(model, optimizer, inputs[part], others[part])
-        found.append([losses, *(whole(weight.detach()) for weight in model.parameters())])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, foreach=True)
+        losses = train(model, optimizer, inputs[part], others[part], max_norm=max_norm)
+        found.append([losses, *weights_of(model)])
     assert_close(*found)
     assert losses[-1] < losses[0]
 

@@ -199,7 +199,7 @@ def check_the_host_waits_once():
 
     x, labels = torch.empty(8, 5, device="meta", requires_grad=True), LABELS[:8].to("meta")
     sharded = ShardedClassifierLoss(ArcFaceLoss, 9, 5, sub_centers=2, label_smoothing=0.1)
-    shard = torch.empty(len(sharded.classes), 2, 5, device="meta", requires_grad=True)
+    sharded.to("meta")
     calls = [
         lambda: GlobalBatchLoss(InfoNCELoss(symmetric=True))(x, x, targets=labels, key_ids=labels),
         lambda: GlobalBatchLoss(LOSSES["supcon"]())(x, labels),
@@ -210,7 +210,6 @@ def check_the_host_waits_once():
         with (
             mock.patch("fastmine.distributed.agreement.Agreement._exchange", exchange),
             mock.patch("fastmine.distributed.collectives.dist", get_rank=lambda _: rank()) as fake,
-            mock.patch("fastmine.distributed.sharded.own_rows", lambda _: shard),
         ):
             fake.get_world_size.return_value = ranks()
             call().backward()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import get_total_norm
 from torch.testing import assert_close
 
 from fastmine import ArcFaceLoss, CosFaceLoss, arcface_loss
@@ -43,7 +44,7 @@ from .global_batch_cases import LABELS, X, learnt
 def both(kind, classes, width=5, dtype=torch.float64, sample=1.0, **options):
     shared = ShardedClassifierLoss(kind, classes, width, sample=sample, **copy.deepcopy(options))
     alone = kind(classes, width, **options).to(dtype)
-    alone.weight.data.copy_(whole(shared.to(dtype).weight.detach()))
+    shared.to(dtype).weight.data.copy_(alone.weight[shared.classes])
     return shared, alone
 
 
@@ -159,6 +160,7 @@ def check_ranks_seeded_alike_get_different_rows():
     head = ShardedClassifierLoss(ArcFaceLoss, 12, 64)
     weight = whole(head.weight.detach())
     assert len(weight.unique(dim=0)) == 12 and weight.norm(dim=1).mean() == pytest.approx(1, 0.2)
+    assert type(head.weight) is torch.nn.Parameter and len(head.weight) == len(head.classes)
     assert head.classes == range(12 // ranks() * rank(), 12 // ranks() * (rank() + 1))
 
 
@@ -181,6 +183,51 @@ def on_ranks_training_beside_and_inside_ddp():
         DistributedDataParallel(shared)
 
 
+def on_ranks_clipping_takes_the_norm_of_all_classes():
+    shared, alone = both(ArcFaceLoss, 5, 4, scale=8)
+    compare_training(shared, alone, X, LABELS % 5, max_norm=0.5)
+    shared.zero_grad(), alone.zero_grad()
+    rows = own(SIZES[ranks()][0])
+    for _ in range(2):
+        shared(X[rows, :4], LABELS[rows] % 5).backward()
+        alone(X[:, :4], LABELS % 5).backward()
+    assert_close(*(get_total_norm(x.weight.grad, torch.inf) for x in (shared, alone)))
+    assert_close(copy.deepcopy(shared.weight.grad), alone.weight.grad[shared.classes])
+    assert_close(shared.weight.grad.detach_().norm(), alone.weight.grad[shared.classes].norm())
+
+
+def on_ranks_tools_that_would_mix_the_shards_are_refused():
+    if ranks() > 2:
+        return  # these imports are slow
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with pytest.raises(TypeError, match="outside FSDP"):
+        fully_shard(Step(ShardedClassifierLoss(ArcFaceLoss, 12, 4).double()))
+    head = copy.deepcopy(ShardedClassifierLoss(ArcFaceLoss, 12, 5).double())
+    head(X, LABELS).backward()
+    with pytest.raises(TypeError, match="copy one rank's classes"):
+        ZeroRedundancyOptimizer(head.parameters(), torch.optim.SGD, lr=0.1).step()
+    (optimizer := torch.optim.Adafactor(head.parameters())).step()
+    with pytest.raises(RuntimeError, match="'row_var' differs between ranks"):
+        optimizer.state_dict()
+
+
+def on_ranks_an_optimiser_loads_only_its_own_ranks_state():
+    head = ShardedClassifierLoss(ArcFaceLoss, 12, 5).double()
+    head(X, LABELS).backward()
+    first, second, third = (torch.optim.Adam(head.parameters()) for _ in range(3))
+    first.step()
+    torch.save(first.state_dict(), file := io.BytesIO())
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    first.step(), second.step()
+    assert_close(first.state[head.weight], second.state[head.weight])
+    dist.broadcast_object_list(saved := [file.getvalue()])
+    third.load_state_dict(torch.load(io.BytesIO(saved[0])))
+    with pytest.raises(RuntimeError, match="holds part 1/") if rank() else contextlib.nullcontext():
+        third.step()
+
+
 def on_ranks_traffic_does_not_grow_with_the_classes():
     found = []
     for classes in (8, 800):
@@ -200,7 +247,7 @@ def on_ranks_a_group_of_some_ranks():
             slice(bool(rank()), None, 2),
         )
         alone = CosFaceLoss(7, 5)
-        alone.weight.data.copy_(whole(head.weight.detach()))
+        alone.weight.data.copy_(whole(head.weight, group))
         assert_close(head(X[rows], LABELS[rows]), alone(X, LABELS))
         if ranks() > 2:
             with pytest.raises(ValueError, match="copies would drift apart"):
@@ -213,7 +260,7 @@ def on_ranks_a_whole_weight_loads_and_another_ranks_part_does_not():
     assert whole(head.weight.detach()).equal(alone.weight)
     torch.save(head.state_dict(), file := io.BytesIO())
     dist.broadcast_object_list(saved := [file.getvalue()])
-    refused = pytest.raises(RuntimeError, match="another rank's classes")
+    refused = pytest.raises(RuntimeError, match="holds part 1/")
     with refused if rank() else contextlib.nullcontext():
         head.load_state_dict(torch.load(io.BytesIO(saved[0])))
 
