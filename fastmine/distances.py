@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arguments.arrays import Rows, as_rows
+from .arguments.arrays import Rows, as_rows, is_in_memory
 from .arguments.batches import Labels, labelled_batch, unlabelled_batch
 from .arguments.options import Distance, check_backend, parse_distance
 from .arguments.values import as_tensor, check_count, check_flag, check_tensor
@@ -77,8 +77,10 @@ def nearest_neighbors(
         )
     if beyond is not None:
         batch = batch._replace(beyond=_checked_beyond(beyond, batch))
+    # Among themselves, a copy lets rows halve their products.
+    may_scan = dot or refs is not None or not is_in_memory(queries)
     with reporting(progress, "neighbours") as report:
-        return search.nearest(batch, check_count("k", k), backend, report)
+        return search.nearest(batch, check_count("k", k), backend, report, may_scan=may_scan)
 
 
 def parse_measure(

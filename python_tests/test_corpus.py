@@ -3,13 +3,15 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from fastmine import nearest_neighbors
+from fastmine import distances, nearest_neighbors
+from fastmine.backends import cpu
 from fastmine.backends.cpu import instruction_sets, scan
 from fastmine.metrics import matches, retrieval
 from python_tests.metrics.test_retrieval import by_sorting
@@ -22,6 +24,8 @@ EVERY_INSTRUCTION_SET = pytest.mark.parametrize("instruction_set", instruction_s
 def scanned(monkeypatch):
     monkeypatch.setattr(scan, "MOST_COPIED", 0)
     monkeypatch.setattr(matches, "is_mapped", lambda rows: True)
+    for module in (matches, distances):
+        monkeypatch.setattr(module, "is_in_memory", lambda rows: False)
 
 
 def products(x, y):
@@ -149,6 +153,24 @@ def test_a_scan_names_a_bad_row_that_it_would_have_skipped(scanned, queries):
         nearest_neighbors(y[:queries], y, labels=labels[:queries], ref_labels=labels, dot=True)
     with pytest.raises(ValueError, match="row 31 of gallery"):
         retrieval(y[:queries], labels[:queries], y, labels)
+
+
+def test_only_rows_that_are_known_to_be_in_memory_are_copied_for_speed(monkeypatch, tmp_path):
+    monkeypatch.setattr(scan, "MOST_COPIED", 0)
+    array, labels = np.random.default_rng(0).normal(size=(2000, 4)), np.arange(2000) // 2
+    np.save(tmp_path / "rows.npy", array)
+    mapped = np.load(tmp_path / "rows.npy", mmap_mode="r+")
+    in_memory = array, array[:], torch.tensor(array)
+    for rows in (*in_memory, mapped, np.asarray(mapped), torch.from_numpy(mapped)):
+        with (
+            mock.patch.object(cpu, "scan_nearest", wraps=cpu.scan_nearest) as searches,
+            mock.patch.object(cpu, "scan_match_ranks", wraps=cpu.scan_match_ranks) as rankings,
+        ):
+            nearest_neighbors(rows)
+            retrieval(rows, labels, with_map=False)
+            retrieval(array[:200], labels[:200], rows, labels)
+        is_copied = any(rows is other for other in in_memory)
+        assert (searches.call_count, rankings.call_count) == ((0, 0) if is_copied else (2, 1))
 
 
 LIMITED = """

@@ -33,6 +33,13 @@ def as_rows(name: str, rows: Any) -> Tensor:
     return torch.from_numpy(np.asarray(_Writable(rows)))
 
 
+def is_in_memory(rows: Any) -> bool:
+    """Whether torch or NumPy allocated the rows. Borrowed memory may be a file's."""
+    if isinstance(rows, Tensor):
+        return rows.untyped_storage().resizable()
+    return rows.flags.owndata or (isinstance(rows.base, np.ndarray) and is_in_memory(rows.base))
+
+
 def is_mapped(rows: Any) -> bool:
     """Whether an array may lie in a file. A plain view of a read-only map is still read-only."""
     return isinstance(rows, np.memmap) or (

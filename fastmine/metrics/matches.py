@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..arguments.arrays import Rows, is_mapped
+from ..arguments.arrays import Rows, is_in_memory, is_mapped
 from ..arguments.batches import Labels
 from ..arguments.options import check_backend
 from ..arguments.values import check_flag
@@ -17,8 +17,10 @@ from .groups import checked_groups, count_matches, without_own_group
 NEIGHBOURS_AT_ONCE = 2**21
 # Past this share of the gallery, ranking the matches is faster than listing the nearest rows.
 DEEPEST_SEARCH = 1 / 128
-# With more matches a query, a scan is so much slower that a gallery in memory is better copied.
+# With more matches a query, a scan is so much slower that any gallery but a map is better copied.
 MOST_SCANNED_MATCHES = 64
+# For more queries, copying a gallery that is in memory takes less time than it saves.
+MOST_SCANNED_QUERIES = 128
 
 
 def retrieval(
@@ -51,11 +53,13 @@ def retrieval(
     )
     cameras = checked_groups("queries", batch, groups, gallery_groups)
     assert batch.labels is not None
-    ranks = None
+    ranks, searched = None, queries if gallery is None else gallery
+    is_copy_faster = is_in_memory(searched) and len(queries) > MOST_SCANNED_QUERIES
     if not with_map and cameras is None and batch.labels.dim() == 1:
-        ranks = _from_neighbours(for_many_calls(batch, backend), max(depths, default=1), backend)
+        least, may_scan = max(depths, default=1), gallery is not None or not is_copy_faster
+        ranks = _from_neighbours(for_many_calls(batch, backend), least, may_scan, backend)
     if ranks is None:
-        may_scan = is_mapped(queries if gallery is None else gallery) or _has_small_classes(batch)
+        may_scan = is_mapped(searched) or (not is_copy_faster and _has_small_classes(batch))
         ranks = search.match_ranks(batch, cameras, with_map, may_scan, backend)
     if not (kept := ranks.matches > 0).any():
         where = "" if groups is None else " in another group"
@@ -77,7 +81,9 @@ def _has_small_classes(batch: Batch) -> bool:
     return bool(matches.sum() <= MOST_SCANNED_MATCHES * len(matches))
 
 
-def _from_neighbours(batch: Batch, least: int, backend: str | None) -> search.MatchRanks | None:
+def _from_neighbours(
+    batch: Batch, least: int, may_scan: bool, backend: str | None
+) -> search.MatchRanks | None:
     """The ranks that the first max(R, `least`) places show, or None if those are too many.
 
     A first match beyond them counts as infinitely far.
@@ -96,7 +102,8 @@ def _from_neighbours(batch: Batch, least: int, backend: str | None) -> search.Ma
     while len(waiting):
         depth = min(max(int(matches[waiting[0]]), least), len(ref_labels) - (batch.refs is None))
         rows, waiting = waiting.tensor_split([max(NEIGHBOURS_AT_ONCE // depth, 1)])
-        hits = ref_labels.take(_neighbours(batch, rows, depth, backend)) == labels[rows, None]
+        neighbours = _neighbours(batch, rows, depth, may_scan, backend)
+        hits = ref_labels.take(neighbours) == labels[rows, None]
         places = torch.arange(1, depth + 1, dtype=torch.float64)
         any_hit, first = hits.max(1)
         ranks.first[rows] = places[first].where(any_hit, torch.inf)
@@ -106,12 +113,14 @@ def _from_neighbours(batch: Batch, least: int, backend: str | None) -> search.Ma
     return ranks
 
 
-def _neighbours(batch: Batch, rows: Tensor, depth: int, backend: str | None) -> Tensor:
+def _neighbours(
+    batch: Batch, rows: Tensor, depth: int, may_scan: bool, backend: str | None
+) -> Tensor:
     searched = batch._replace(labels=None, ref_labels=None)
     everyone = len(rows) == len(batch.rows)  # searching a set in itself takes half the work
     if not everyone:
         some = rows.to(batch.rows.device)
         own = some if batch.refs is None else None
         searched = searched._replace(rows=batch.rows[some], refs=batch.references, self_indices=own)
-    _, indices = search.nearest(searched, depth, backend, None, "gallery")
+    _, indices = search.nearest(searched, depth, backend, None, "gallery", may_scan or not everyone)
     return indices.cpu()[rows] if everyone else indices.cpu()

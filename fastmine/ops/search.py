@@ -168,10 +168,11 @@ def nearest(
     backend: str | None,
     progress: Progress | None,
     ref_name: str = "references",
+    may_scan: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Each anchor's k nearest references, among those that labels and `beyond` leave."""
     home = batch.rows.device
-    batch, chosen, scanned = _ready_to_search(batch, backend, "nearest", k)
+    batch, chosen, scanned = _ready_to_search(batch, backend, "nearest", k, may_scan)
     if batch.rows.shape[0] == 0:
         indices = torch.empty((0, k), dtype=torch.int64, device=home)
         return indices.to(working_type(batch.rows)), indices
