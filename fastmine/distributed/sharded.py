@@ -184,7 +184,7 @@ def _joined(shards: ShardSums, rule: SoftmaxRule, dtype: torch.dtype) -> tuple[T
     log_sum = masked_softmax(shards.log_sum.T, shards.negatives.T > 0).log_sum
     total, distance = shards.total.sum(0), shards.distance.sum(0)
     count = shards.negatives.detach().sum(0)
-    change: Any = angular_margin(distance, rule.angle).change if rule.angular else 0  # type: ignore[arg-type]
+    change: Any = angular_margin(distance, rule.angle).change if rule.angular else 0
     z = logits(rule, 1 - distance + change, positive=True).values
     costs = cross_entropy(rule, z, log_sum, rule.scale * total, count).costs
 
