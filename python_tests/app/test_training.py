@@ -230,6 +230,8 @@ def test_defaults_for_faces_are_facenets(faces):
     [
         (4000, (250, 250), {}, ("small-resnet", (64, 64), 5000, True)),
         (3000, (256, 128), {}, ("small-resnet", (128, 64), 2500, True)),
+        (4000, (32, 128), {}, ("small-cnn", (32, 128), 2500, False)),
+        (4000, (32, 32), {}, ("small-cnn", (32, 32), 5000, False)),
         (640, (28, 28), {}, ("small-cnn", (28, 28), 1500, False)),
         (640, (250, 250), {"image_size": 32}, ("small-cnn", (32, 32), 1500, True)),
         (640, (28, 28), {"image_size": 224}, ("nn2", (224, 224), 1500, False)),

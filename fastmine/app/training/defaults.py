@@ -37,6 +37,7 @@ FIXED_BY_BASE += ["batch_norm", "local_contrast"]
 FEWEST_STEPS = 30
 SCRATCH_BATCH, SCRATCH_PASSES, SCRATCH_STEPS = 64, 150, 5000
 PRETRAINED_BATCH, PRETRAINED_PASSES, PRETRAINED_STEPS = 32, 3, 1000
+SMALL_CNN_COST = 2  # for each pixel, as a multiple of small-resnet's
 WARMUP = 0.1
 
 
@@ -131,7 +132,8 @@ def _base_network(given: Options, base: Recipe) -> Options:
 def _from_scratch(given: Options, images: int, sides: np.ndarray) -> Options:
     photos = _are_photos(sides)
     # The longest run is as much work as it is at 64×64, unless --image-size is larger.
-    longest = SCRATCH_STEPS * min(SMALL_SIDE**2 / math.prod(_small_size(sides)), 1)
+    work = math.prod(_small_size(sides)) * (1 if photos else SMALL_CNN_COST)
+    longest = SCRATCH_STEPS * min(SMALL_SIDE**2 / work, 1)
     return _common(given, sides) | {
         "steps": _steps(SCRATCH_PASSES * images / SCRATCH_BATCH, longest),
         "batch_size": SCRATCH_BATCH,
