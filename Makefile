@@ -42,6 +42,9 @@ bench-docs bench-core: setup
 bench-corners: setup
 	$(IN_VENV) python -m bench.corners
 
+bench-variants: setup
+	$(IN_VENV) python -m bench.softmax_variants
+
 bench-compat: setup
 	$(IN_VENV) MALLOC_ARENA_MAX=1 pytest -q -s bench/compat
 

@@ -67,6 +67,7 @@ def run_here(monkeypatch, capsys):
     def run(name, *arguments):
         path = str(ROOT / "examples" / f"{name}.py")
         monkeypatch.setattr(sys, "argv", [path, *map(str, arguments)])
+        monkeypatch.syspath_prepend(ROOT / "examples")
         runpy.run_path(path, run_name="__main__")
         return capsys.readouterr().out
 

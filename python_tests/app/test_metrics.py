@@ -14,7 +14,7 @@ def test_a_wrong_label_tops_the_hard_examples():
     x, labels = clusters(noise=0.1)
     labels[20] = 7
     x = F.normalize(x)
-    assert hard_examples.hardest_triplets(x, labels, 3)[0]["rows"][0] == 20
+    assert hard_examples.hardest_triplets(x, labels, 3)[0].anchor == 20
 
 
 def test_bytes_keep_distances():

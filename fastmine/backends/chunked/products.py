@@ -55,7 +55,7 @@ def has_half_products(device: torch.device) -> bool:
     if torch.backends.cuda.matmul.allow_fp16_accumulation:
         return False
     if torch.version.hip:
-        return torch.backends.cuda.preferred_blas_library().name != "Ck"
+        return "Ck" not in str(torch.backends.cuda.preferred_blas_library())
     return torch.cuda.get_device_capability(device) >= (7, 0)
 
 
