@@ -4,7 +4,7 @@ IN_VENV := PATH="$(CURDIR)/$(BIN):$$PATH"
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc -type f)
 OLDEST_TRITON := .venv/triton-3.6
 
-.PHONY: setup demo test lint bench bench-docs bench-core bench-corners bench-compat bench-importance bench-metrics bench-training sanitize mutate floors gpu-compile gpu-check test-windows test-arm check-macos test-two-hosts bench-distributed
+.PHONY: setup demo test lint bench bench-docs bench-core bench-variants bench-corners bench-compat bench-importance bench-metrics bench-training sanitize mutate floors gpu-compile gpu-check test-windows test-arm check-macos test-two-hosts bench-distributed
 
 setup: .venv/installed
 
@@ -30,7 +30,7 @@ lint: setup
 
 # One at a time, even under make -j.
 bench:
-	$(MAKE) -j1 bench-core bench-corners bench-compat bench-importance bench-metrics bench-training bench-distributed
+	$(MAKE) -j1 bench-core bench-variants bench-corners bench-compat bench-importance bench-metrics bench-training bench-distributed
 
 # bench-docs runs only the cases that the manual shows.
 bench-docs: CASES := -k documented

@@ -35,9 +35,9 @@ class StoredTensors(TorchFunctionMode):
         collecting = gc.isenabled()
         gc.disable()
         try:
-            earlier = _youngest_tensors()
+            gc.collect(0)  # which empties it
             yield
-            self._alive.update({k: t for k, t in _youngest_tensors().items() if k not in earlier})
+            self._alive.update(_youngest_tensors())
         finally:
             if collecting:
                 gc.enable()
