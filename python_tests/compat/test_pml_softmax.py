@@ -357,6 +357,21 @@ def test_the_weight_keeps_its_type_and_learns_from_rows_of_another(name, dtype, 
     assert weight.dtype == torch.float32 and (weight != before).float().mean() > 0.8
 
 
+@each_classifier
+@pytest.mark.parametrize("fused", [True, False])
+def test_autocast_leaves_the_weights_penalty_as_it_is(name, fused):
+    penalty, found = regularizers.RegularFaceRegularizer(), []
+    loss = getattr(losses, name)(num_classes=3, embedding_size=4, weight_regularizer=penalty)
+    if not fused:
+        loss.distance.register_forward_hook(lambda *_: None)
+    penalty.register_forward_hook(lambda *call: found.append(call[2]))
+    for autocast in (False, True):
+        with torch.autocast("cpu", enabled=autocast):
+            loss(ROWS.bfloat16(), LABELS)
+    assert loss.last_path.fused == fused
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", CROSS_ENTROPIES)
 def test_wrong_classes_are_treated_as_in_the_original(name):
     ours, theirs = classifiers(name, classes=100)

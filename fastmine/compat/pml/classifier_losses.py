@@ -9,6 +9,7 @@ from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from ...backends.chunked.products import without_autocast
 from ...losses.arcface import arcface_options
 from ...losses.cosface import cosface_options
 from ...losses.proxy_anchor import proxy_anchor_options
@@ -63,6 +64,11 @@ class _FusedWeightLoss(FusedLoss):
         rows = embeddings.to(self._weight().dtype)
         refs = rows if ref_emb is embeddings else ref_emb
         return super().compute_loss(rows, labels, indices_tuple, refs, ref_labels)
+
+    def weight_regularization_loss(self, weights: Tensor) -> dict[str, Any]:
+        # The library's regularisers expect their products to have the weight's type.
+        with without_autocast(weights.device):
+            return super().weight_regularization_loss(weights)
 
     def get_logits(self, embeddings: Tensor) -> Tensor:
         return super().get_logits(embeddings.to(self._weight().dtype))
