@@ -62,6 +62,10 @@ def cached_backward(
         draw: "importance" draws rows by the length of their gradient; "uniform" is the control.
         generator: a CPU generator for the draw.
     """
+    if torch.compiler.is_compiling():  # the loop over chunks is not to be traced
+        options = {"chunk_size": chunk_size, "group_size": group_size, "keep": keep, "draw": draw}
+        eager = torch.compiler.disable(cached_backward)
+        return eager(model, inputs, loss_fn, labels=labels, generator=generator, **options)
     check_model(model)
     group_size = check_count("group_size", group_size)
     count = count_rows(in_groups(inputs, group_size))

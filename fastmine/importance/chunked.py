@@ -25,7 +25,7 @@ class ChunkedForward:
         self.history.record()
         for number, rows in enumerate(chunks):
             is_last = 0 < number == len(chunks) - 1
-            with self.stored.noted() if is_last else contextlib.nullcontext():
+            with self.stored.noted(model) if is_last else contextlib.nullcontext():
                 run = self._run_for_output(rows)
             self.history.record()
             if number == 0:  # not before, as a model may set itself up from its first rows

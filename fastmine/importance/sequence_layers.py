@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+_WITH_A_LAYOUT = ("RNN", "GRU", "LSTM", "MultiheadAttention")
+
 
 class Sizes(NamedTuple):
     sequences: int = 0
@@ -16,10 +18,13 @@ class Sizes(NamedTuple):
 
 def sequence_layers(model: nn.Module) -> dict[nn.Module, str]:
     for name, layer in model.named_modules():
-        if isinstance(layer, torch.jit.ScriptModule) and not getattr(layer, "batch_first", True):
+        if not isinstance(layer, torch.jit.ScriptModule):
+            continue
+        # Tracing drops a layer's attributes, and keeps only the name of its class.
+        if not getattr(layer, "batch_first", layer.original_name not in _WITH_A_LAYOUT):
             raise ValueError(
-                f"{_place(name)} has batch_first=False, and TorchScript hides whether it takes "
-                "the samples for time. Pass batch_first=True, or do not script it"
+                f"TorchScript hides whether {_place(name)} takes the samples for time. Script it "
+                "with batch_first=True, or neither script nor trace it"
             )
     kinds = nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention
     return {layer: name for name, layer in model.named_modules() if isinstance(layer, kinds)}

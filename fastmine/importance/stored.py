@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..torch_private import next_node_number, number_of_node
 from .accumulation import graph_of
 from .model_inputs import check_loss
+from .outputs import identical
 
 _STORED = (
     "loss_fn uses a tensor that the model or a hook stored as it ran, such as an activation or an "
@@ -21,7 +22,7 @@ _STORED = (
 
 
 class StoredTensors(TorchFunctionMode):
-    """One with a gradient shows in the loss's graph. One without is known by its age."""
+    """One with a gradient shows in the loss's graph. One without is new, or has new values."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,8 +30,9 @@ class StoredTensors(TorchFunctionMode):
         self._alive: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     @contextlib.contextmanager
-    def noted(self) -> Iterator[None]:
-        """Notes the tensors that are made in this block and outlive it, wherever they are."""
+    def noted(self, model: nn.Module) -> Iterator[None]:
+        """Notes the tensors that this block leaves anywhere, and those of the model it changes."""
+        copies = [(tensor, tensor.detach().clone()) for tensor in _held_by(model)]
         # While the collector rests, every new object stays in its youngest generation.
         collecting = gc.isenabled()
         gc.disable()
@@ -41,6 +43,7 @@ class StoredTensors(TorchFunctionMode):
         finally:
             if collecting:
                 gc.enable()
+        self._alive.update({id(now): now for now, old in copies if not identical(now, old)})
 
     def close(self) -> None:
         """Marks the end of the last chunk."""
@@ -60,6 +63,15 @@ class StoredTensors(TorchFunctionMode):
                 if any(id(item) in self._alive for item in items):
                     raise ValueError(_STORED)
         return func(*args, **kwargs or {})
+
+
+def _held_by(model: nn.Module) -> Iterator[Tensor]:
+    """Buffers and attributes, but not the state of torch's layers, which a loss may run too."""
+    for module in model.modules():
+        if not (type(module).__module__.startswith("torch.") or hasattr(module, "running_mean")):
+            for held in (*module.buffers(recurse=False), *vars(module).values()):
+                if type(held) is Tensor and held.layout == torch.strided and not held.is_nested:
+                    yield held
 
 
 def _youngest_tensors() -> dict[int, Tensor]:

@@ -192,6 +192,36 @@ def test_loss_that_uses_a_stored_tensor_is_refused(x, store, on_module):
     torch.testing.assert_close(gradient(model), gradient(twin))
 
 
+WRITES = {
+    "copied": lambda centre, y: centre.copy_(y.detach().mean(0)),
+    "averaged through data": lambda centre, y: centre.data.lerp_(y.detach().mean(0), 0.1),
+    "given new data": lambda centre, y: setattr(centre, "data", y.detach().mean(0)),
+}
+
+
+@pytest.mark.parametrize("hold", [setattr, nn.Module.register_buffer])
+@pytest.mark.parametrize("write", WRITES)
+def test_so_is_one_that_the_model_writes_in_place(x, write, hold):
+    def wiring(m, x):
+        WRITES[write](m.centre, y := m.body(x))
+        return y
+
+    model = Wired(wiring, body=network())
+    for name in ("centre", "constant"):
+        hold(model, name, torch.ones(4, dtype=torch.float64))
+    with pytest.raises(ValueError, match="that the model or a hook stored"):
+        cached_backward(model, x, lambda y: (y - model.centre).square().sum(), chunk_size=8)
+    cached_backward(model, x, lambda y: (y - model.constant).square().sum(), chunk_size=8)
+
+
+@pytest.mark.parametrize("middle", ["batch norm", "spectral norm"])
+def test_loss_may_run_the_model_on_other_rows(x, middle):
+    twin = copy.deepcopy(model := network(middle))
+    cached_backward(model, x, lambda y: (y @ model(x[:6]).T).sin().sum(), chunk_size=8)
+    chunked_backward(twin, x, lambda y: (y @ twin(x[:6]).T).sin().sum(), 8)
+    torch.testing.assert_close(gradient(model), gradient(twin))
+
+
 def test_compiled_loss_beside_a_stored_tensor(x):
     twin, kept = copy.deepcopy(model := network()), []
     model[0].register_forward_hook(lambda *call: kept.append(call[2]))
@@ -333,6 +363,13 @@ def test_compiled_model_whose_last_chunk_is_shorter(x):
     twin = copy.deepcopy(model := network())
     whole_loss(twin(x)).backward()
     cached_backward(torch.compile(model, backend="aot_eager"), x, whole_loss, chunk_size=16)
+    torch.testing.assert_close(gradient(model), gradient(twin))
+
+
+def test_call_inside_a_compiled_step(x):
+    twin = copy.deepcopy(model := network())
+    torch.compile(lambda: cached_backward(model, x, whole_loss, chunk_size=8), backend="eager")()
+    whole_loss(twin(x)).backward()
     torch.testing.assert_close(gradient(model), gradient(twin))
 
 
@@ -663,14 +700,15 @@ class Recurrent(nn.Module):
         return self.gru(x)[0]
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 def test_so_is_a_loop_over_a_cell_and_a_scripted_layer():
     def steps(m, x):
         states = itertools.accumulate(x, lambda state, row: m.cell(row, state))
         return torch.stack(list(states))
 
     x, cell = torch.randn(48, 16, 4).double(), nn.GRUCell(4, 4).double()
-    for model in (Wired(steps, cell=cell), torch.jit.script(Recurrent())):
+    traced = torch.jit.trace(Recurrent(), x, check_trace=False)
+    for model in (Wired(steps, cell=cell), torch.jit.script(Recurrent()), traced):
         with pytest.raises(ValueError, match="for time"):
             cached_backward(model, x, last_step, chunk_size=16)
 
