@@ -40,8 +40,11 @@ def evaluate(cli, tmp_path, monkeypatch):
     return run
 
 
-def test_market_1501s_rule_ignores_the_own_camera_and_junk(evaluate):
-    query, gallery = [(10, 7, "c1")], [(11, 7, "c1"), (12, -1, "c2"), (13, 8, "c1"), (14, 7, "c2")]
+@pytest.mark.parametrize("number", [int, float])
+def test_market_1501s_rule_ignores_the_own_camera_and_junk(evaluate, number):
+    rows = [(10, 7, "c1"), (11, 7, "c1"), (12, -1, "c2"), (13, 8, "c1"), (14, 7, "c2")]
+    rows = [(grey, number(label), camera) for grey, label, camera in rows]
+    query, gallery = rows[:1], rows[1:]
     figures = evaluate(query, gallery, "--json")
     assert (figures["recall_at_1"], figures["map"], figures["minp"]) == (0, 0.5, 0.5)
     figures = evaluate([row[:2] for row in query], [row[:2] for row in gallery], "--json")

@@ -281,6 +281,8 @@ def test_splits_are_not_identities(faces, names):
         "path,,images\n1.jpg,,2\n2.jpg,,3\n",
         "path,label,age\n1.jpg,,2\n2.jpg,,3\n",
         "path,camera\n1.jpg,2\n2.jpg,3\n",
+        "path,name,age\n1.jpg,,2\n2.jpg,,3\n",
+        "1.jpg,,2\n2.jpg,,3\n",
     ],
 )
 def test_no_other_column_stands_in_for_lost_labels(tmp_path, text):

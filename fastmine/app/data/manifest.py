@@ -97,9 +97,10 @@ def _find_columns(path: Path, table: Table, need_labels: bool, check: bool) -> C
     others = sorted(filled - {path_column})
     cameras = table.columns_headed(CAMERA_HEADINGS, others)
     candidates = table.columns_headed(LABEL_HEADINGS, others)
-    # Where the labels' column is empty, no other stands in for it.
+    # Where the labels' column is empty, or the one after the paths, no other stands in for it.
     unused = [column for column in range(len(table.header)) if column not in filled]
-    if not candidates and not table.columns_headed(LABEL_HEADINGS, unused):
+    has_gap = not filled.issuperset(range(path_column, min(others, default=0)))
+    if not (candidates or has_gap or table.columns_headed(LABEL_HEADINGS, unused)):
         unfit = [table.columns_headed((name,), others) for name in NEVER_LABELS]
         candidates = sorted(set(others).difference(cameras, *unfit))
     if not candidates and not check:  # a resumed run keeps the column that it has learnt

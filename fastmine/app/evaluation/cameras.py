@@ -18,7 +18,8 @@ def without_junk(data: LabelledImages, name: str) -> LabelledImages:
     """The images that count. `name` is what the user knows them as."""
     if data.cameras is None:
         return data
-    junk = data.identities.astype(str) == JUNK_LABEL
+    # A table of floats saves it with a fraction.
+    junk = np.isin(data.identities.astype(str), [JUNK_LABEL, f"{JUNK_LABEL}.0"])
     if junk.all():
         raise ValueError(f"{name} has only images with the junk label {JUNK_LABEL}")
     if junk.any():
