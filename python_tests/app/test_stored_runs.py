@@ -33,6 +33,7 @@ import pytest
 
 from fastmine.app.runs import storage
 from fastmine.train import from_bytes, load_run
+from python_tests.systems import WINDOWS
 
 
 @pytest.fixture(autouse=True)
@@ -168,6 +169,9 @@ class TestFormat3:
         stored = storage.load_metadata(Path(run))["recipe"]
         for steps in (4, 7):  # the first only brings it to today's format
             cli("train", "colour", "--out", run, "--resume", "--steps", steps)
-        assert_embeds_as(cli, f"{run}-after-7-steps.npz", tolerance=1e-4, run=run, data="colour")
+        # The stored steps were taken on Linux, and other builds round differently.
+        tolerance = 1e-3 if WINDOWS else 1e-4
+        stepped = f"{run}-after-7-steps.npz"
+        assert_embeds_as(cli, stepped, tolerance=tolerance, run=run, data="colour")
         recipe = storage.load_metadata(Path(run))["recipe"]
         assert {name: recipe[name] for name in stored} == stored | {"steps": 7}
