@@ -47,6 +47,7 @@ class JoinedOutput:
         self.shared: dict[Path, Any] = {}
         self._reasons: dict[Path, str] = {}
         self._with_graph: set[Path] = set()
+        self._by_sample: set[Path] = set()  # those seen to be more than positions in a chunk
         self._layout, self._filled = map_leaves(lambda _: _MISSING, first.output), 0
         others = dict(leaves_with_paths(trial.output))
         for path, part in leaves_with_paths(first.output):
@@ -85,7 +86,13 @@ class JoinedOutput:
                 del self.joined[path]
             else:
                 place.copy_(found[path].detach())
-        self._filled += run.samples
+                if path not in self._by_sample and not _are_positions(place):
+                    self._by_sample.add(path)
+        is_first, self._filled = not self._filled, self._filled + run.samples
+        for path in [] if is_first else self.joined.keys() - self._by_sample:
+            if self._filled == len(whole := self.joined[path]) and whole.any():
+                self._reasons[path] = "counts from 0 in each chunk (make such targets in loss_fn)"
+                del self.joined[path]
 
     def of_rows(self, rows: Tensor) -> dict[Path, Tensor]:
         """The tensors that the model returned for these samples."""
@@ -149,6 +156,12 @@ def _rows_of_each(one: Tensor, samples: int, other: Tensor, others: int, group_s
         if one.shape == (rows * samples, *rest) and other.shape == (rows * others, *rest):
             return rows
     return 0
+
+
+def _are_positions(part: Tensor) -> bool:
+    if part.dim() != 1 or part.dtype is not torch.int64:
+        return False
+    return part.equal(torch.arange(len(part), device=part.device))
 
 
 def _mismatch(place: Tensor, part: Any) -> str | None:

@@ -320,3 +320,11 @@ def test_a_run_resumes_beside_photos_that_its_release_could_not_read(cli, faces,
     cli(*train, "--resume", "--steps", 2)
     Image.fromarray(RAMP).save(faces / "p0" / "c.png")
     assert "not what this run" in cli(*train, "--resume", "--steps", 3, status=1)
+
+
+def test_a_note_under_the_headings_does_not_make_counts_labels(tmp_path):
+    (path := tmp_path / "a.csv").write_text(
+        "path,images\ncheck these,later\na.png,2\nb.png,2\n", "utf-8"
+    )
+    with pytest.raises(ValueError, match="no filled columns that could hold the labels"):
+        read_manifest(path)

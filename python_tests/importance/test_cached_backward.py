@@ -735,3 +735,14 @@ def test_packed_sequences_and_a_frozen_encoders_fast_path_are_not_taken_for_time
     sparse_loss(twin(*inputs)).backward()
     cached_backward(model, inputs, sparse_loss, chunk_size=8)
     torch.testing.assert_close(gradient(model.gru), gradient(twin.gru))
+
+
+def test_positions_that_a_model_returns_as_targets_are_refused():
+    class WithTargets(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x), torch.arange(len(x))
+
+    model, x = WithTargets(3, 12), torch.randn(12, 3)
+    with pytest.raises(ValueError, match="counts from 0 in each chunk"):
+        cached_backward(model, x, lambda out: torch.nn.functional.cross_entropy(*out), chunk_size=4)
+    assert cached_backward(model, x, lambda out: out[0].sum(), chunk_size=4).isfinite()

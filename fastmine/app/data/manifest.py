@@ -122,6 +122,14 @@ def _read_table(path: Path) -> Table:
         headings = set(_headings(rows[place].cells))
         if headings & {*PATH_HEADINGS} and headings & {*LABEL_HEADINGS}:
             return Table(rows[place].cells, rows[place + 1 :])
+    for place in reversed(range(start)):  # even without a label, these are no title or note
+        cells = rows[place].cells
+        if (
+            len(cells) >= len(rows[start].cells) > 1
+            and {*_headings(cells)} & {*PATH_HEADINGS}
+            and all(cells[:2])
+        ):
+            return Table(cells, rows[place + 1 :])
     # Headings that are not known words still fill as many cells as a row of data.
     has_header = start > 0 and len(rows[start - 1].cells) >= len(rows[start].cells)
     return Table(rows[start - 1].cells if has_header else [], rows[start:])
