@@ -39,7 +39,7 @@ def custom_loss(
     cost: Callable[..., Tensor], batch: Batch, tensors: Sequence[Tensor], reduction: str
 ) -> Tensor:
     refuse_recording()
-    low_precision = asks_low_precision(batch.rows, batch.references)
+    low_precision = asks_low_precision(batch.rows, batch.refs)
     call = _Call(cost, batch.normalize, low_precision, reduction, torch.is_grad_enabled())
     return _CustomLoss.apply(call, batch.rows, batch.refs, *tensors)
 

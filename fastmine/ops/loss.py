@@ -64,7 +64,7 @@ def _with_precision(batch: Batch, objective: Objective) -> Batch:
     """Notes what the caller asked for, as autocast is off in a compiled graph or backward pass."""
     if not isinstance(objective.rule, SoftmaxRule):
         return batch
-    return batch._replace(low_precision=asks_low_precision(batch.rows, batch.references))
+    return batch._replace(low_precision=asks_low_precision(batch.rows, batch.refs))
 
 
 def _inputs(batch: Batch, objective: Objective) -> Inputs:

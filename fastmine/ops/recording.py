@@ -7,6 +7,8 @@ from torch.autograd.forward_ad import unpack_dual
 from ..backends.protocol import is_autocast
 from ..torch_private import in_dispatch_mode
 
+_HALF = (torch.float16, torch.bfloat16)
+
 
 def is_traced() -> bool:
     """Whether torch is recording operators, and so would not see a kernel called by address."""
@@ -37,8 +39,12 @@ def needs_autograd(*inputs: Tensor | None) -> bool:
     )
 
 
-def asks_low_precision(rows: Tensor, refs: Tensor) -> bool:
-    return is_autocast(rows.device) or min(rows.dtype.itemsize, refs.dtype.itemsize) == 2
+def asks_low_precision(rows: Tensor, refs: Tensor | None) -> bool:
+    return (
+        is_autocast(rows.device)
+        or rows.dtype in _HALF
+        or (refs is not None and refs.dtype in _HALF)
+    )
 
 
 def is_capturing(device: torch.device) -> bool:
