@@ -76,7 +76,9 @@ def train(step, wrap, criterion, checkpointed=None, autocast=False, rank=0):
     def loss_fn(output):
         rows, scale, bias = output
         rows = rows.float() * scale + bias
-        return criterion(rows, torch.arange(count) % 4) + 0.1 * F.mse_loss(rows[0], module.centre)
+        return criterion(rows, torch.arange(count) % 4) + 0.1 * F.mse_loss(
+            rows[0], module.centre.float()
+        )
 
     for x in batches:
         optimizer.zero_grad()

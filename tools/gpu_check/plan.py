@@ -20,10 +20,10 @@ _HANG_SECONDS = 90  # for one test
 _TIMINGS = {
     "targets": ["targets"],
     "dense": ["dense"],
-    "crossover": ["crossover"],
-    "rules": ["rules"],
     "softmax": ["softmax"],
+    "crossover": ["crossover"],
     "softmax-large": ["softmax_large"],
+    "rules": ["rules"],
     "hard": ["hard"],
     "large": ["large"],
     "others": ["scores", "neighbours", "norms"],
