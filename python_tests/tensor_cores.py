@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from fastmine.backends.chunked import products
+from fastmine.backends.chunked import points, products
 
 STEP = 8  # terms between two truncations; the T4's, and half of later cards'
 
@@ -30,5 +30,6 @@ def emulated(product=truncating_product):
     with (
         mock.patch.object(products, "has_half_products", lambda device: True),
         mock.patch.object(products, "half_product", product),
+        mock.patch.object(points, "_is_origin", lambda centre: False),  # which a GPU cannot see
     ):
         yield

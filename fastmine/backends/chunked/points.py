@@ -24,6 +24,7 @@ class Frame(NamedTuple):
     centre: Tensor
     unit: Tensor  # a power of two, in multiples of which the points go into float16s
     normalize: bool
+    is_origin: bool = False  # whether the centre is known to be 0, which saves a CPU some passes
 
 
 class Frames(NamedTuple):
@@ -53,7 +54,12 @@ def lengths(rows: Tensor) -> Tensor:
 
 def _frame_of(rows: Tensor, normalize: bool) -> Frame:
     some = rows[:: -(-len(rows) // _CENTRE_ROWS)].to(working_type(rows)).contiguous()
-    return _frame_from(some, None if normalize else torch.stack(rows.aminmax()))
+    frame = _frame_from(some, None if normalize else torch.stack(rows.aminmax()))
+    return frame._replace(is_origin=_is_origin(frame.centre))
+
+
+def _is_origin(centre: Tensor) -> bool:
+    return centre.is_cpu and not centre.any()
 
 
 @fused
@@ -78,6 +84,9 @@ def points_of(rows: Tensor, frame: Frame) -> Points:
     largest = x.abs().amax(1, keepdim=True)
     size, is_zero = power_of_two(largest), largest == 0
     e = x / size  # exact, and its squares are in range
+    if frame.is_origin:
+        inverse = e.norm(dim=1, keepdim=True).reciprocal().masked_fill(is_zero, 0)
+        return Points(e.mul_(inverse), inverse / size)
     # Factors of half the digits have exact products, so this is x − t·centre, rounded once.
     half = DIGITS[x.dtype] // 2
     t = leading_bits(e.norm(dim=1, keepdim=True), half).masked_fill(is_zero, 1)
@@ -96,8 +105,10 @@ def to_rows(sums: Tensor, weights: Tensor, points: Points, frames: Frames) -> Te
     own, other = frames
     if points.inverse_lengths is None:
         return sums.addcmul_(weights[:, None], other.centre)
-    # Only the part across u counts. Taking off weights·u first leaves no large part along it.
-    a = points.centred
+    a = points.centred  # only the part across u counts
+    if own.is_origin and other.is_origin:
+        return sums.addcmul_(-(sums * a).sum(1, keepdim=True), a).mul_(points.inverse_lengths)
+    # Taking off weights·u first leaves no large part along it.
     g = sums.addcmul_(weights[:, None], other.centre - own.centre).addcmul_(-weights[:, None], a)
     along = -((g * a).sum(1) + g @ own.centre)[:, None]
     return g.addcmul_(along, a).addcmul_(along, own.centre).mul_(points.inverse_lengths)

@@ -21,7 +21,7 @@ from .products import ALIGNMENT, TOP, Precision, aligned, padded, parts
 # A stripe's size, unless the rows themselves are larger, and the numbers in a block of rows. A
 # CPU's stay in its cache. A GPU's take long enough to hide their launches.
 CPU_PAIRS, GPU_BYTES = 2**21, 800_000_000
-CPU_BLOCK, GPU_BLOCK = 2**19, 2**25
+CPU_BLOCK, GPU_BLOCK = 2**20, 2**25
 _SHORTEST, _TALLEST = 128, 4096
 _PAIR_BYTES = {"plain": 8, "half": 6, "split": 10}  # of a product and its weights
 
@@ -210,7 +210,8 @@ def stripe_height(rows: Tensor, refs: Tensor, precision: Precision, pair_bytes: 
     room = 3.75 * refs.numel() + 4.5 * rows.numel()
     least = CPU_PAIRS * pair_bytes if rows.is_cpu else GPU_BYTES
     most = max(int(max(room, least) // row_bytes), _SHORTEST if rows.is_cpu else ALIGNMENT)
-    if count * row_bytes <= room + 3 * refs.numel():
+    is_small = rows.is_cpu and count <= 2 * _SHORTEST and count * len(refs) <= 8 * CPU_PAIRS
+    if is_small or count * row_bytes <= room + 3 * refs.numel():
         most = max(most, count)
     most = min(most, _TALLEST, products.LONGEST_SUM[precision])
     stripes = -(-count // most)
@@ -319,5 +320,6 @@ def _ref_gradient(
     axes: Axes,
     frames: Frames,
 ) -> None:
-    weights = axes.take_weights(sums.mul_(unit))
+    sums.mul_(unit)
+    weights = sums.new_zeros(len(sums)) if frames.other.is_origin else axes.take_weights(sums)
     to_rows(sums, weights, points or points_of(refs, frames.own), frames)
