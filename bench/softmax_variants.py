@@ -107,6 +107,10 @@ def step(loss, sides):
 
 
 def main():
+    if not sys.argv[1:]:
+        sides = [torch.randn(50_000, 128, requires_grad=True) for _ in range(2)]
+        large = functools.partial(fastmine.similarity_loss, siglip_cost)
+        print(f"similarity_loss, 50,000×128: {peak_megabytes(lambda: step(large, sides)):.0f} MB\n")
     keep_freed_memory()
     print(
         "| Case | fastmine, ms | Compiled, ms | Of its time | MB |\n| --- | --: | --: | --: | --: |"
@@ -124,10 +128,6 @@ def main():
         own, peer = milliseconds(calls, 0.7).values()
         memory = peak_megabytes(calls["ours"])
         print(f"| {name} | {own:.1f} | {peer:.1f} | {own / peer:.2f} | {memory:.0f} |", flush=True)
-    if not sys.argv[1:]:
-        sides = [torch.randn(50_000, 128, requires_grad=True) for _ in range(2)]
-        large = functools.partial(fastmine.similarity_loss, siglip_cost)
-        print(f"\nsimilarity_loss, 50,000×128: {peak_megabytes(lambda: step(large, sides)):.0f} MB")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ from .products import ALIGNMENT, TOP, Precision, aligned, padded, parts
 CPU_PAIRS, GPU_BYTES = 2**21, 800_000_000
 CPU_BLOCK, GPU_BLOCK = 2**20, 2**25
 _SHORTEST, _TALLEST = 128, 4096
+# glibc gives a freed block of over 32 MiB back. Ones just below that pile up unused in its heap.
+_MAPPED_PAIRS = 9_000_000
 _PAIR_BYTES = {"plain": 8, "half": 6, "split": 10}  # of a product and its weights
 
 
@@ -210,6 +212,8 @@ def stripe_height(rows: Tensor, refs: Tensor, precision: Precision, pair_bytes: 
     room = 3.75 * refs.numel() + 4.5 * rows.numel()
     least = CPU_PAIRS * pair_bytes if rows.is_cpu else GPU_BYTES
     most = max(int(max(room, least) // row_bytes), _SHORTEST if rows.is_cpu else ALIGNMENT)
+    if rows.is_cpu and most * len(refs) > 2 * CPU_PAIRS:
+        most = max(most, _MAPPED_PAIRS // len(refs))
     is_small = rows.is_cpu and count <= 2 * _SHORTEST and count * len(refs) <= 8 * CPU_PAIRS
     if is_small or count * row_bytes <= room + 3 * refs.numel():
         most = max(most, count)
