@@ -139,6 +139,8 @@ bool run(int threads, py::handle progress, Kernel kernel, const Arguments&... ar
 }  // namespace
 
 PYBIND11_MODULE(metric, module) {
+  // Zig gives each module its own C++ library, whose exceptions no other module can recognise.
+  pybind11::register_local_exception_translator(pybind11::detail::translate_exception);
   using py::handle;
   module.def("instruction_sets", supported_instruction_sets);
   module.def("use_threads", [](uintptr_t address) {

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from bench.gpu import entries, names, table
-from python_tests.systems import windows_lacks
+from python_tests.systems import HAS_COMPILER, windows_lacks
 from tools.gpu_check import plan, runner
 from tools.gpu_check.plan import Plan
 from tools.gpu_compile.cuda import misplaced_float64
@@ -154,6 +154,7 @@ def test_the_page_gets_the_verdicts_but_never_a_rehearsal(tmp_path):
     assert text.endswith(original.partition("<!-- end of results -->")[2])
 
 
+@pytest.mark.skipif(not HAS_COMPILER, reason="the CUDA shim needs a compiler")
 def test_a_rehearsal_writes_its_results(tmp_path):
     out = tmp_path / "results.json"
     command = [sys.executable, "-m", "tools.gpu_check", "--rehearse", "--only", "memcheck-cuda"]

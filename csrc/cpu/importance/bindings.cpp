@@ -53,6 +53,8 @@ void classifier(int threads, py::handle logits, py::handle targets, py::handle s
 }  // namespace
 
 PYBIND11_MODULE(importance, module) {
+  // Zig gives each module its own C++ library, whose exceptions no other module can recognise.
+  pybind11::register_local_exception_translator(pybind11::detail::translate_exception);
   const pybind11::call_guard<pybind11::gil_scoped_release> unlocked;
   module.def("use_threads",
              [](Address address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
