@@ -366,10 +366,6 @@ def working_type(rows: Tensor) -> torch.dtype:
     return torch.float64 if rows.dtype is torch.float64 else torch.float32
 
 
-def is_autocast(device: torch.device) -> bool:
-    return device.type in ("cpu", "cuda", "xpu", "mps") and torch.is_autocast_enabled(device.type)
-
-
 def sums_type(device: torch.device) -> torch.dtype:
     """Float64 where it is known to exist. Apple's GPUs, for one, have no such type."""
     return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments.batches import Labels, Listed
-from ..backends.protocol import Batch, Count, LossSums, SoftmaxRule, Sum
+from ..backends.protocol import Batch, LossSums, SoftmaxRule
 from ..modules import ContrastiveLoss, FusedLossModule, KeyedLoss, ProxyAnchorLoss, TripletLoss
-from ..ops.composed import if_repeated, query_ids
+from ..ops.composed import add_second_direction, if_repeated, query_ids
 from ..ops.loss import fused_loss
 from ..ops.objective import Objective
 from ..stats import Stats
@@ -181,8 +181,5 @@ def _among_all_keys(batch: Batch, objective: Objective, sides: Sides) -> _Part:
         ref_ids=None if own_ids is None else if_repeated(sides.rows.gather(own_ids)),
     )
     down = _Part(*fused_loss(turned, objective._replace(rule=one_way._replace(queue=0))))
-    # As in one process, the second direction adds terms, but no pairs, to the statistics.
-    sums.counts[: Count.LEFT_OUT].fill_(2 * len(targets))
-    sums.counts[Count.LEFT_OUT].zero_()
-    sums.sums[Sum.COST].add_(down.sums.sums[Sum.COST])
+    add_second_direction(sums, down.sums, len(targets))
     return _Part(costs + down.costs, sums)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..backends.autocast import without_autocast
 from ..backends.chunked import negatives
 from ..backends.chunked.negatives import NegativeSums, Upstream
-from ..backends.chunked.products import without_autocast
 from ..backends.chunked.stripes import add_rows
 from ..backends.protocol import Batch, Request, SoftmaxRule, sums_type, working_type
 from ..ops.objective import Objective

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backends.autocast import without_autocast
+from ..ops.graph import leaves_of
 from ..torch_private import has_gradient_hooks, without_tensor_hooks
-from .model_inputs import without_autocast
 from .nested import map_leaves
 from .ranks import averaged_parameters, sharded_modules
 
@@ -39,8 +40,7 @@ class Accumulation(contextlib.ExitStack):
         return map_leaves(detach, inputs)
 
     def add(self, roots: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> None:
-        ends = [node.variable for node in graph_of(roots) if hasattr(node, "variable")]
-        self._postpone_hooks([*ends, *(root for root in roots if root.is_leaf)])
+        self._postpone_hooks(leaves_of(roots))
         backward(roots, grads)
 
     def root(self, device: torch.device) -> Tensor:
@@ -91,14 +91,3 @@ def backward(roots: Sequence[Tensor], grads: Sequence[Tensor] | None = None) -> 
     torch.clear_autocast_cache()
     with without_autocast(roots[0].device):
         torch.autograd.backward(roots, grads)
-
-
-def graph_of(roots: Iterable[Tensor]) -> Iterator[Any]:
-    """The autograd nodes that lead to these tensors."""
-    pending: list[Any] = [root.grad_fn for root in roots]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            yield node
-            pending += [following for following, _ in node.next_functions]

@@ -172,13 +172,6 @@ def check_loss(loss: Any) -> Tensor:
     return loss
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """For a backward pass, which follows the types of the forward one."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
 def unsynchronised(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
     """Keeps `DistributedDataParallel` from averaging the gradients of this pass."""
     return getattr(model, "no_sync", contextlib.nullcontext)()

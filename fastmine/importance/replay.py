@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..ops import random_state
+
 # A buffer goes by its module and name, and torch's generator by its device.
 State = dict[Any, Tensor]
 _PYTHON_AND_NUMPY = "generators"
@@ -130,10 +132,8 @@ def _read(generators: Iterable[Any], modules: Iterable[nn.Module]) -> State:
             pickled = pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
             # The padding gives every state the same length, and `pickle` ignores it.
             state[key] = torch.frombuffer(bytearray(pickled.ljust(8192)), dtype=torch.int64)
-        elif key.type == "cpu":
-            state[key] = torch.get_rng_state()
         else:
-            state[key] = torch.get_device_module(key).get_rng_state(key)
+            state[key] = random_state.get_state(key)
     return state
 
 
@@ -145,7 +145,5 @@ def _write(state: dict[Any, Any]) -> None:
             python, numpy = pickle.loads(value.numpy().tobytes())
             random.setstate(python)
             np.random.set_state(numpy)
-        elif key.type == "cpu":
-            torch.set_rng_state(value)
         else:
-            torch.get_device_module(key).set_rng_state(value, key)
+            random_state.set_state(key, value)

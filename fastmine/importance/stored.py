@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..ops.graph import graph_of
 from ..torch_private import next_node_number, number_of_node
-from .accumulation import graph_of
 from .model_inputs import check_loss
 from .outputs import identical
 

@@ -32,9 +32,7 @@ def _one_way_twice(kernel: Kernel, batch: Batch, rule: SoftmaxRule, request: Req
         ref_ids=if_repeated(query_ids(batch, rule)),
     )
     down = kernel(turned, rule, request._replace(ref_grad=request.grad))
-    across.counts[: Count.LEFT_OUT].fill_(2 * len(targets))
-    across.counts[Count.LEFT_OUT].zero_()
-    across.sums[Sum.COST] += down.sums[Sum.COST]
+    add_second_direction(across, down, len(targets))
     for own, other in (
         (across.costs, down.costs),
         (across.slopes, down.slopes),
@@ -45,6 +43,13 @@ def _one_way_twice(kernel: Kernel, batch: Batch, rule: SoftmaxRule, request: Req
     if across.ref_grad is not None and down.grad is not None:
         add_rows(across.ref_grad, targets, down.grad.to(across.ref_grad.dtype))
     return across._replace(grad_norms=None if across.grad is None else lengths(across.grad))
+
+
+def add_second_direction(across: LossSums, down: LossSums, queries: int) -> None:
+    """CLIP's second direction adds terms, but no pairs, to the statistics."""
+    across.counts[: Count.LEFT_OUT].fill_(2 * queries)
+    across.counts[Count.LEFT_OUT].zero_()
+    across.sums[Sum.COST].add_(down.sums[Sum.COST])
 
 
 def query_ids(batch: Batch, rule: SoftmaxRule, first_key: int = 0) -> Tensor | None:

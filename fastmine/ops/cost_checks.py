@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .graph import leaves_of
 from .random_state import RandomState
 from .recording import is_capturing
 
@@ -29,7 +30,7 @@ def checked_costs(
             f"cost returned shape {tuple(costs.shape)} for s of shape {tuple(s.shape)}; it must "
             f"return one cost for each row, of shape ({len(rows)},), as with reduction='none'"
         )
-    if strangers := _leaves(costs) - {*own, *tensors}:
+    if strangers := {*leaves_of([costs])} - {*own, *tensors}:
         raise ValueError(
             f"cost uses {_name_of(cost, strangers)}, which requires a gradient and would get none; "
             "pass it to similarity_loss after the keys and take it as an argument, or detach it"
@@ -78,21 +79,9 @@ def refuse_or_spoil(flag: Tensor, factor: Tensor, message: str) -> Tensor:
     return factor.masked_fill(flag, math.nan)
 
 
-def _leaves(tensor: Tensor) -> set[Tensor]:
-    """The tensors that a backward pass from here would give a gradient."""
-    if tensor.grad_fn is None:
-        return {tensor} if tensor.requires_grad else set()
-    seen, pending = {tensor.grad_fn}, [tensor.grad_fn]
-    while pending:
-        following = {node for node, _ in pending.pop().next_functions if node is not None} - seen
-        seen |= following
-        pending += following
-    return {node.variable for node in seen if hasattr(node, "variable")}
-
-
 def _name_of(cost: Cost, leaves: set[Tensor]) -> str:
     for name, value in _visible(cost):
-        if isinstance(value, Tensor) and _leaves(value) & leaves:
+        if isinstance(value, Tensor) and leaves.intersection(leaves_of([value])):
             return f"`{name}`"
     return f"a tensor of shape {tuple(next(iter(leaves)).shape)}"
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
+from ..backends.autocast import is_autocast, without_autocast
 from ..backends.chunked.fusion import fused
 from ..backends.chunked.points import frames_of
-from ..backends.chunked.products import Precision, padded, precision_for, without_autocast
+from ..backends.chunked.products import Precision, padded, precision_for
 from ..backends.chunked.stripes import Columns, Stripe, Stripes, Weights
-from ..backends.protocol import Batch, is_autocast, working_type
+from ..backends.protocol import Batch, working_type
 from ..torch_private import saved_tensors_are_spent, version_of
 from .cost_checks import RowCheck, checked_costs, is_beyond, refuse_or_spoil
 from .first_order import first_order_only, scaled, without_graph

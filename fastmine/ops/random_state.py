@@ -10,6 +10,19 @@ from torch import Tensor
 from .recording import is_capturing
 
 
+def get_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 class RandomState(NamedTuple):
     device: torch.device
     on_cpu: Tensor
@@ -18,8 +31,7 @@ class RandomState(NamedTuple):
     @classmethod
     def now(cls, device: torch.device) -> "RandomState":
         is_readable = device.type in ("cuda", "xpu", "mps") and not is_capturing(device)
-        own = torch.get_device_module(device).get_rng_state(device) if is_readable else None
-        return cls(device, torch.get_rng_state(), own)
+        return cls(device, torch.get_rng_state(), get_state(device) if is_readable else None)
 
     def has_advanced(self) -> bool:
         now = self.now(self.device)
@@ -43,4 +55,4 @@ class RandomState(NamedTuple):
     def _restore(self) -> None:
         torch.set_rng_state(self.on_cpu)
         if self.on_device is not None:
-            torch.get_device_module(self.device).set_rng_state(self.on_device, self.device)
+            set_state(self.device, self.on_device)

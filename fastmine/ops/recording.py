@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ..backends.protocol import is_autocast
+from ..backends.autocast import is_autocast
 from ..torch_private import in_dispatch_mode
 
 _HALF = (torch.float16, torch.bfloat16)

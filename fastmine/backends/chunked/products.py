@@ -8,14 +8,12 @@ Tensor cores truncate as they add. So the small parts come first, a long sum is 
 the high part of a row lies on a grid on which a dot product needs no rounding at all.
 """
 
-import contextlib
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..protocol import is_autocast
 from .bits import DIGITS, leading_bits, power_of_two
 
 Precision = Literal["plain", "half", "split"]
@@ -35,14 +33,6 @@ def precision_for(device: torch.device, dtype: torch.dtype, low_precision: bool)
         return "half"
     # AMD's and Intel's float32 products are not slow enough for three others to pay.
     return "plain" if device.type == "xpu" or torch.version.hip else "split"
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return (
-        torch.autocast(device.type, enabled=False)
-        if is_autocast(device)
-        else contextlib.nullcontext()
-    )
 
 
 def has_half_products(device: torch.device) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..autocast import without_autocast
 from ..protocol import (
     SLOPES,
     Batch,
@@ -19,7 +20,7 @@ from ..protocol import (
 from .fusion import fused, is_fused
 from .labelled import LabelsPass
 from .points import Frames, frames_of, lengths
-from .products import precision_for, without_autocast
+from .products import precision_for
 from .row_sums import RowSums, unstacked
 from .stripes import Stripes
 from .targets import Direction, TargetsPass

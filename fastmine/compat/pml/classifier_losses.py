@@ -9,7 +9,7 @@ from pytorch_metric_learning.utils import common_functions
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ...backends.chunked.products import without_autocast
+from ...backends.autocast import without_autocast
 from ...losses.arcface import arcface_options
 from ...losses.cosface import cosface_options
 from ...losses.proxy_anchor import proxy_anchor_options

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..model_inputs import without_autocast
+from ...backends.autocast import without_autocast
 from ..nested import map_leaves
 from .grad_hooks import in_checkpoint
 

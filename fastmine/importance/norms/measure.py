@@ -9,15 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ...arguments.options import check_backend
+from ...backends.autocast import without_autocast
 from ...torch_private import without_tensor_hooks
-from ..model_inputs import (
-    check_loss,
-    check_model,
-    count_rows,
-    run_model,
-    unsynchronised,
-    without_autocast,
-)
+from ..model_inputs import check_loss, check_model, count_rows, run_model, unsynchronised
 from ..nested import map_leaves
 from ..ranks import sharded_modules
 from ..replay import running_statistics_kept
