@@ -11,6 +11,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -75,11 +76,13 @@ def test_modules_that_0_2_0_pickled_still_load():
     assert contrastive.stats.mined == 36
 
 
-def test_modules_that_0_3_0_pickled_load_with_their_last_batch():
-    stored = Path(__file__).parent / "stored" / "loss-modules-0.3.0.pt"
+@pytest.mark.parametrize("release", ["0.3.0", "0.4.0"])
+def test_modules_that_a_release_pickled_load_with_their_last_batch(release):
+    stored = Path(__file__).parent / "stored" / f"loss-modules-{release}.pt"
     for then in torch.load(stored, weights_only=False):
         module = then["module"]
-        assert module.stats[:-1] == then["stats"] and module.scores.equal(then["scores"])
+        np.testing.assert_equal(module.stats[: len(then["stats"])], then["stats"])
+        assert module.scores.equal(then["scores"])
         torch.testing.assert_close(module(*then["arguments"]), then["loss"])
         torch.testing.assert_close(module.scores, then["scores"])
 

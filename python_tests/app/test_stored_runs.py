@@ -23,6 +23,9 @@ RUN.npz and RUN-after-7-steps.npz. `tiny` was a random ResNet of two stages.
 
     fastmine train colour --out scratch --steps 4 --image-size 2 --flip --jitter
     fastmine train colour --out pretrained --steps 4 --model tiny --loss arcface
+
+stored/format-4.tar.xz was made in the same way at commit 05514d1. `scratch` also had `--mirror` and
+`--local-contrast`, and `pretrained` had `--loss proxy_anchor`.
 """
 
 import tarfile
@@ -175,3 +178,7 @@ class TestFormat3:
         assert_embeds_as(cli, stepped, tolerance=tolerance, run=run, data="colour")
         recipe = storage.load_metadata(Path(run))["recipe"]
         assert {name: recipe[name] for name in stored} == stored | {"steps": 7}
+
+
+class TestFormat4(TestFormat3):
+    version = 4
