@@ -6,6 +6,9 @@ import sys
 import numpy as np
 import pytest
 
+from fastmine.app.runs import storage
+from python_tests.systems import WINDOWS
+
 TRAINING_ONLY = {"matplotlib", "sklearn", "tensorboard", "torch._dynamo"}
 
 
@@ -29,6 +32,37 @@ def test_evaluate_imports_only_what_it_uses(cli, faces, tmp_path):
 
 def test_the_exit_status_survives():
     assert run("train", "--no-such-option")[0].returncode == 2
+
+
+PRESSES_CTRL_C = """
+import os, signal, sys, time
+from fastmine.app import cli
+from fastmine.app.training.trainer import Trainer
+
+def step(trainer, batch, number, progress, step=Trainer.step):
+    if number == 3:  # as from the keyboard, it reaches the loader processes too
+        os.kill(0, signal.CTRL_C_EVENT if sys.platform == "win32" else signal.SIGINT)
+        time.sleep(60)
+    return step(trainer, batch, number, progress)
+
+Trainer.step = step
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli.main()
+"""
+
+
+@pytest.mark.usefixtures("without_report")
+def test_ctrl_c_ends_training_quietly_and_the_run_resumes(cli, faces, tmp_path):
+    out = tmp_path / "run"
+    train = ["train", faces, "--out", out, "--steps", "9", "--checkpoint-seconds", "0"]
+    command = [sys.executable, "-c", PRESSES_CTRL_C, *train, "--workers", "1"]
+    own_console = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {}
+    done = subprocess.run(
+        command, capture_output=True, encoding="utf-8", start_new_session=True, **own_console
+    )
+    assert done.returncode == 130 and "Traceback" not in done.stderr, done.stderr
+    assert "after step 3" in cli(*train, "--resume")
+    assert storage.load_metadata(out)["step"] == 9
 
 
 def test_a_program_that_runs_the_command_keeps_its_own_ending(tmp_path):
