@@ -57,7 +57,8 @@ inline void pick_lowest_rows(const Relations& relations, Picks* picks) {
   int64_t first_negative = 0;  // no earlier row is a negative of the present class
   for (int64_t a = 0; a < relations.anchor_count; ++a) {
     const auto [begin, end, own] = relations.anchors[a];
-    auto skip_class = [&](int64_t row) {
+    // Clang before 16 cannot capture a structured binding.
+    auto skip_class = [&, begin = begin, end = end](int64_t row) {
       while (row < relations.ref_count && begin <= relations.slot_of[row] &&
              relations.slot_of[row] < end)
         ++row;
