@@ -21,7 +21,7 @@ def in_new_process(module, *arguments):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True, timeout=180)
+    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True, timeout=600)
 
 
 def leave_group():

@@ -20,7 +20,7 @@ def ip(command: str) -> None:
 def start(host: str, number: int) -> subprocess.Popen:
     torchrun = (
         f"-m torch.distributed.run --nnodes 2 --node-rank {number} --nproc-per-node 2 "
-        f"--master-addr {ADDRESSES[0]} -m python_tests.distributed"
+        f"--master-addr {ADDRESSES[0]} -m python_tests.distributed.on_ranks"
     )
     return subprocess.Popen(
         ["ip", "netns", "exec", host, sys.executable, *torchrun.split()],

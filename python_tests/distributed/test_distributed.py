@@ -8,12 +8,10 @@ from fastmine import ArcFaceLoss, distributed
 from fastmine.distributed import GlobalBatchLoss, ShardedClassifierLoss
 from python_tests.distributed import sharded_cases
 from python_tests.ranks import in_new_process
-from python_tests.systems import windows_lacks
 
 
-@windows_lacks("fork")
 def test_two_three_and_four_ranks_do_what_one_process_does():
-    in_new_process("python_tests.distributed")
+    in_new_process("python_tests.distributed.on_ranks")
 
 
 def test_without_ranks_it_is_the_ordinary_loss():

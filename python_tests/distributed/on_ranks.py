@@ -2,8 +2,6 @@
 
 import functools
 import os
-import signal
-import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -42,22 +40,20 @@ def lose_a_rank(is_sharded, rank):
     loss = ShardedClassifierLoss(ArcFaceLoss, 6, 5)(x, labels) if is_sharded else None
     dist.barrier()
     if rank == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
+        os._exit(9)
     with pytest.raises(RuntimeError, match=r"by peer|Broken pipe"):
         loss.backward() if is_sharded else GlobalBatchLoss(InfoNCELoss())(x, x)
     os._exit(3)
 
 
-warnings.filterwarnings("error", category=FutureWarning, module="fastmine")
-if "RANK" in os.environ:
+def under_torchrun():
     dist.init_process_group("gloo")
     run_cases()
     print(f"rank {dist.get_rank()} of {dist.get_world_size()} passed")
     leave_group()
-    sys.exit()
 
-with tempfile.TemporaryDirectory() as name:
-    folder = Path(name)
+
+def on_new_ranks(folder):
     for stage, ranks in enumerate((2, 3, 4)):
         fork_ranks(functools.partial(one_stage, folder, stage), ranks, tempfile.mkdtemp(dir=folder))
     for is_sharded in (False, True):
@@ -65,5 +61,13 @@ with tempfile.TemporaryDirectory() as name:
         started = fork_ranks(functools.partial(lose_a_rank, is_sharded), 3, store, join=False)
         for process in started.processes:
             process.join()
-        assert [process.exitcode for process in started.processes] == [3, -signal.SIGKILL, 3]
+        assert [process.exitcode for process in started.processes] == [3, 9, 3]
     sharded_cases.resume(folder, 3)
+
+
+warnings.filterwarnings("error", category=FutureWarning, module="fastmine")
+if __name__ == "__main__" and "RANK" in os.environ:
+    under_torchrun()
+elif __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        on_new_ranks(Path(name))
