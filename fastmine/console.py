@@ -2,6 +2,7 @@
 
 import glob
 import io
+import os
 import sys
 
 
@@ -13,8 +14,13 @@ def print_in_utf8() -> None:
 
 
 def expanded_arguments() -> list[str]:
-    """Windows leaves * and ? to the program. Typer would expand [1] too, which names may hold."""
+    """Windows leaves ~, * and ? to the program. Typer would expand [1] too, which names hold."""
     if sys.platform != "win32":
         return sys.argv[1:]
-    matches = (sorted(glob.glob(word.replace("[", "[[]"))) or [word] for word in sys.argv[1:])
-    return [name for names in matches for name in names]
+    return [name for word in sys.argv[1:] for name in _expanded(word)]
+
+
+def _expanded(word: str) -> list[str]:
+    if word == "~" or word.startswith(("~/", "~\\")):  # Windows would take ~x for another user
+        word = os.path.expanduser(word)
+    return sorted(glob.glob(word.replace("[", "[[]"))) or [word]

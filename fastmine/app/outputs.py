@@ -38,7 +38,8 @@ def write_atomically(path: Path, content: bytes | memoryview, *, overwrite: bool
         _remove_abandoned(target.parent)
         with _partial_file(target.parent, stem) as partial:
             with partial.open("xb") as file:
-                if target.exists():
+                # Windows' only mode is read-only, and such a partial file could not be removed.
+                if target.exists() and sys.platform != "win32":
                     shutil.copymode(target, partial)
                 file.write(content)
                 file.flush()
@@ -73,8 +74,9 @@ def _partial_file(folder: Path, stem: str) -> Iterator[Path]:
         with held:
             yield partial
     finally:
-        partial.unlink(missing_ok=True)
-        lock.unlink(missing_ok=True)
+        for leftover in (partial, lock):
+            with suppress(OSError):  # if it is open elsewhere, the next write removes it
+                leftover.unlink()
 
 
 def _remove_abandoned(folder: Path) -> None:

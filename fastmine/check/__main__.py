@@ -51,7 +51,7 @@ def _times(rule: str, rows: int, device: torch.device, backends: list[str]) -> I
     yield time_of(plain)
     try:
         yield time_of(peers.compiled(plain))
-    except RuntimeError:  # torch.compile needs a C++ compiler, and Triton on a GPU
+    except Exception:  # it needs a C++ compiler, and Triton on a GPU, and raises many types
         yield "cannot compile"
 
 

@@ -1,6 +1,7 @@
 """Names the device and the software."""
 
 import platform
+import sys
 from importlib import metadata
 
 import torch
@@ -14,8 +15,9 @@ def describe(device: torch.device) -> dict[str, str]:
         name = f"CPU ({platform.machine()}, {torch.get_num_threads()} threads)"
     else:
         name = f"{device}, through the CPU kernels"
+    triton = "triton-windows" if sys.platform == "win32" else "triton"
     versions = {
         package: next((found.version for found in metadata.distributions(name=package)), "absent")
-        for package in ("fastmine", "torch", "triton")
+        for package in ("fastmine", "torch", triton)
     }
     return {"device": name, "Python": platform.python_version(), **versions}

@@ -63,7 +63,8 @@ def _import_failure(name: str) -> str | None:
     try:
         load(name)
     except ImportError as error:
-        return f"it cannot be imported ({error}); try pip install {name}"
+        source = '".[triton]"' if name == "triton" else "."
+        return f"it cannot be imported ({error}); in a checkout, run pip install {source}"
     return None
 
 

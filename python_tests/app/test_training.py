@@ -197,6 +197,19 @@ def test_workers_load_the_same_batches(faces):
     assert alone.pixels.equal(shared.pixels) and alone.labels.equal(shared.labels)
 
 
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_only_forked_workers_get_an_array_or_start_again_and_again(faces, monkeypatch, start):
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda: start)
+    files = read_data(faces)
+    array = LabelledImages(np.zeros((8, 16, 16, 1), np.uint8), np.arange(8) // 2, np.arange(8))
+
+    def gains(data, **given):
+        return Trainer(make_recipe(given, data), data, Ranks(), new=False).gains_from_workers()
+
+    assert gains(files) and not gains(array)
+    assert gains(files, offline_every=5) == gains(array, image_size=8) == (start == "fork")
+
+
 def test_names_in_any_script_are_left_to_the_browser(cli, faces, tmp_path):
     (faces / "p0").rename(faces / "山田")
     with warnings.catch_warnings():

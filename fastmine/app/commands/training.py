@@ -53,7 +53,7 @@ def train(
     numbered: bool = Option(False, "--numbered", help="If --out is taken, use OUT-2, OUT-3…"),
     skip_broken: SkipBroken = False,
     device: Device = None,
-    workers: int | None = Option(None, min=0, help="Loader processes.", show_default="4 for a GPU"),
+    workers: int | None = Option(None, min=0, help="Loader processes.", show_default="GPU: 0 to 4"),
     checkpoint_seconds: float = Option(120, min=0, help="Time between saves."),
     model: str | None = _recipe(MODEL_HELP, "by the image size"),
     steps: int | None = _recipe("0 takes --model as it is.", "by the data; 1000 for nn1 to nn4"),

@@ -13,7 +13,8 @@ from fastmine.app.outputs import CHECKPOINT
 
 log = logging.getLogger(__name__)
 
-NAS_THUMBNAILS = "@eaDir"
+# What systems keep on a drive: thumbnails, deleted files, and folders that users may not open.
+SYSTEM_FOLDERS = {"@eadir", "#recycle", "$recycle.bin", "system volume information", "lost+found"}
 NO_PICTURE = re.compile(
     r"readme|licen[cs]e|.*\.(aae|[ct]sv|db|html|ini|json|log|md|np[yz]|onnx|py|txt|xm[lp]|ya?ml)",
     re.IGNORECASE,
@@ -80,7 +81,7 @@ def _files_under(folder: str | Path, prefix: str = "") -> Iterator[str]:
     if prefix and any(entry.name == CHECKPOINT for entry in entries):
         return  # this is a run kept among the data, and its chart is not a sample
     for entry in entries:
-        if entry.name.startswith(".") or entry.name == NAS_THUMBNAILS:
+        if entry.name.startswith(".") or entry.name.lower() in SYSTEM_FOLDERS:
             continue
         if not entry.is_dir():
             yield prefix + entry.name

@@ -1,6 +1,7 @@
 """The model, its optimiser, and one training step."""
 
 import math
+import multiprocessing
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -78,8 +79,7 @@ class Trainer:
         """The batches, augmented on the device. Offline mining uses the model when each is due."""
         every, start, device = self.recipe.offline_every, steps.start, self.ranks.device
         if workers is None:  # on a CPU, workers would only take cores from the network
-            idle = device.type == "cpu" or self.data.is_preprocessed(self.recipe.preprocess)
-            workers = 0 if idle else GPU_WORKERS
+            workers = GPU_WORKERS if device.type != "cpu" and self.gains_from_workers() else 0
         while start < steps.stop:
             stop = min(steps.stop, start - start % every + every) if every else steps.stop
             if every and start % every == 0:
@@ -91,6 +91,13 @@ class Trainer:
                     apply_warps(batch.pixels, warps)
                 yield batch
             start = stop
+
+    def gains_from_workers(self) -> bool:
+        """Unless it is forked, each copies the data and imports torch, again after each mining."""
+        if self.data.is_preprocessed(self.recipe.preprocess):
+            return False
+        starts_quickly = self.data.images.ndim == 1 and not self.recipe.offline_every
+        return starts_quickly or multiprocessing.get_start_method() == "fork"
 
     def step(self, batch: Batch, number: int, progress: float) -> float:
         """Trains on a batch, at the learning rate for that share of the run."""
