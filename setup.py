@@ -33,13 +33,8 @@ PROBE = """
 #if defined(__clang__) ? __clang_major__ < 14 : __GNUC__ < 11
 #error older than GCC 11 and Clang 14
 #endif
-#include <algorithm>
 #include <bit>
-int main() {
-  float values[] = {1, 0};
-  std::ranges::sort(values);  // a library may be older than its compiler
-  return std::bit_cast<int>(values[0]);
-}
+int main() { return std::bit_cast<int>(0.0f); }
 """
 
 

@@ -109,6 +109,18 @@ def test_a_scan_puts_zero_rows_at_a_right_angle(scanned, queries):
     assert indices[1].equal(expected[1][1])
 
 
+@pytest.mark.parametrize("path", ["scan", "copy", "reference"])
+@pytest.mark.parametrize("queries", [2, 20, 200])
+def test_right_angles_go_to_the_lowest_rows_on_every_path(request, path, queries):
+    if path == "scan":
+        request.getfixturevalue("scanned")
+    options = {"cosine": True, "backend": "reference" if path == "reference" else "cpu"}
+    rows = torch.block_diag(torch.rand(queries, 9), torch.rand(300, 9))
+    x, y, labels = rows[:queries], rows[queries:], torch.zeros(queries, dtype=torch.int64)
+    assert (nearest_neighbors(x, y, k=5, **options)[1] == torch.arange(5)).all()
+    assert retrieval(x, labels, y, torch.arange(300) // 3, **options)["map"] == 1
+
+
 @EVERY_INSTRUCTION_SET
 @pytest.mark.parametrize("shape", ["random", "grid", "nested_clusters", "equal", "outlier"])
 @pytest.mark.parametrize("kind", ["one query", "alone", "cameras", "multi-hot"])
@@ -195,6 +207,26 @@ def test_a_corpus_larger_than_the_memory_allowed(tmp_path):
     command = [sys.executable, "-c", LIMITED, tmp_path / "zeros"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert done.stdout.split() == ["0", "0.5", "0.25", "0.0"], done.stderr
+
+
+MANY_THREADS = """
+import resource, torch
+from fastmine.backends.cpu import scan
+from fastmine.metrics import retrieval
+torch.set_num_threads(32)
+x, labels = torch.randn(300_032, 4), torch.arange(300_032) % 2
+arguments = x[:32], labels[:32], x[32:], labels[32:]
+scan.MOST_COPIED, before = 0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+found = retrieval(*arguments)
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 300_000  # in kB
+scan.MOST_COPIED = 2**30
+torch.testing.assert_close(found, retrieval(*arguments), rtol=1e-9, atol=0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the measure of memory is Linux's")
+def test_many_threads_rank_large_classes_in_little_memory():
+    subprocess.run([sys.executable, "-c", MANY_THREADS], check=True, cwd=Path(__file__).parents[1])
 
 
 @pytest.mark.parametrize(

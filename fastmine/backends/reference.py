@@ -65,7 +65,10 @@ def _distance(batch: Batch, u: Tensor, v: Tensor) -> Tensor:
         case "euclidean":
             return (u - v).norm(dim=-1)
         case "cosine":
-            return (u - v).square().sum(-1) / 2
+            d = (u - v).square().sum(-1) / 2
+            # Rows at right angles must tie, so what is within a few roundings of 1 is 1.
+            gap = 1 - d.detach()
+            return d + gap.where(gap.abs() <= 2**-49, 0)
         case "dot":
             return -(u * v).sum(-1)
     raise ValueError(f"unknown metric {batch.metric!r}")

@@ -105,13 +105,22 @@ FASTMINE_INLINE double dot_product(Point<T> a, Point<T> b, int64_t width) {
                       [&](int64_t i, int64_t n) { return std::pair(a.at(i, n), b.at(i, n)); });
 }
 
-// The cosine distance, from the squared one. Rows at right angles are common among sparse ones, and
-// must tie, so what is within a few roundings of 1 is 1.
+// Rows at right angles are common among sparse ones, and must tie. So a cosine distance that is
+// this close to 1 is 1.
+template <class T>
+constexpr T kRightAngleSlack = T(16 * kRoundoff<T>);
+
+inline double with_exact_right_angle(double square, Metric metric) {
+  const bool is_right = std::fabs(square / 2 - 1) <= kRightAngleSlack<double>;
+  return metric == Metric::kCosine && is_right ? 2 : square;
+}
+
+// The cosine distance, from the squared one.
 template <class V>
 FASTMINE_INLINE V cosine_distances(V squares) {
   using T = Element<V>;
   const V d = squares * T(0.5), gap = d - 1;
-  return vmax(gap, -gap) <= T(16 * kRoundoff<T>) ? splat(T(1)) : d;
+  return vmax(gap, -gap) <= kRightAngleSlack<T> ? splat(T(1)) : d;
 }
 
 // Outside these, squares are too near the ends of float's range to be worked with.

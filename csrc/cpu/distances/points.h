@@ -87,7 +87,8 @@ class Points : public Relations {
   double distance(int64_t slot, int64_t other) const {
     const Point<T> a = points_[slot], b = points_[other];
     if (metric == Metric::kDot) return -dot_product(a, b, width);
-    return distance_from_squared(squared_distance<double>(a, b, width), metric);
+    const double square = squared_distance<double>(a, b, width);
+    return distance_from_squared(with_exact_right_angle(square, metric), metric);
   }
 
   // Adds weight·∂d(slot, other)/∂u_slot to a padded row, given slope = weight·distance_slope(d).

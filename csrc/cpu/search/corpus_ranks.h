@@ -39,14 +39,17 @@ class CorpusRanks {
   void list_matches(int64_t first) {
     const int64_t most = std::min(queries_per_pass(batch_, 0), batch_.row_count - first);
     matches_.clear();
-    for (int64_t done = 0, total = 0; done < most && total < kMostMatches;) {
+    int64_t done = 0, total = 0;
+    while (done < most && total < kMostMatches) {
       matches_.resize(std::min<int64_t>(done + pool_.size, most));
       auto list = [&](int64_t task, int) {
         matches_[done + task].rows = matching_rows(first + done + task);
       };
       pool_.sized_for(4.0 * batch_.ref_count).run(matches_.size() - done, list, 1, 1);
-      for (; done < std::ssize(matches_); ++done) total += matches_[done].rows.size();
+      while (done < std::ssize(matches_) && total < kMostMatches)
+        total += matches_[done++].rows.size();
     }
+    matches_.resize(done);
   }
 
   std::vector<int32_t> matching_rows(int64_t query) const {
@@ -94,14 +97,21 @@ class CorpusRanks {
     std::vector<int64_t> starts{0};
     for (const Matches& own : matches_) starts.push_back(starts.back() + own.rows.size() + 1);
     const int64_t bins = starts.back();
-    Buffer<int32_t> counts(scan.pool.size * bins, 0);
+    // Threads share counters if there are too many to copy. They then seldom meet at one.
+    const int copies = std::clamp<int64_t>(4 * kMostMatches / bins, 1, scan.pool.size);
+    Buffer<int32_t> counts(copies * bins, 0);
     scan.run([&](const auto& pair, int worker) {
-      ++counts[worker * bins + starts[pair.query] + place_of(pair)];
+      const int64_t bin = starts[pair.query] + place_of(pair);
+      if (copies == scan.pool.size) {
+        ++counts[worker * bins + bin];
+      } else {
+        __atomic_fetch_add(counts + worker % copies * bins + bin, 1, __ATOMIC_RELAXED);
+      }
       const std::vector<double>& keys = matches_[pair.query].keys;
       return keys.empty() ? -kInfinity<double> : keys.back();
     });
-    for (int worker = 1; worker < scan.pool.size; ++worker) {
-      for (int64_t bin = 0; bin < bins; ++bin) counts[bin] += counts[worker * bins + bin];
+    for (int copy = 1; copy < copies; ++copy) {
+      for (int64_t bin = 0; bin < bins; ++bin) counts[bin] += counts[copy * bins + bin];
     }
     for (int64_t q = 0; q < queries.count; ++q) {
       const int64_t count = matches_[q].rows.size();

@@ -119,7 +119,7 @@ class HardestSearch {
     std::erase_if(queries, [&](Query q) { return picks[q.anchor].positive == kUnresolved; });
     if (queries.empty()) return rest;
     // A scan of every anchor is symmetric, and wants them in order.
-    std::ranges::sort(queries, {}, &Query::anchor);
+    std::sort(queries.begin(), queries.end(), [](Query a, Query b) { return a.anchor < b.anchor; });
     auto found = [&](int32_t a, const Neighbor* nearest) { picks[a].negative = nearest->slot; };
     const auto unresolved = ShortlistScan<T>(points_, quantized_, 1).run(queries, found, 0.9, 0.95);
     rest.insert(rest.end(), unresolved.begin(), unresolved.end());

@@ -72,7 +72,8 @@ class QueryBlock {
     const double key = batch.metric == Metric::kDot ? 0 - sum_products(batch.width, product)
                                                     : sum_squares(batch.width, difference);
     require_finite(std::isfinite(key));
-    return has_no_direction(query) == has_no_direction(point) ? key : 2;
+    if (has_no_direction(query) != has_no_direction(point)) return 2;
+    return with_exact_right_angle(key, batch.metric);
   }
 
   double distance(double key) const {

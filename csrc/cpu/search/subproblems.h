@@ -108,7 +108,7 @@ void drop_outranked(const Points<T>& points, const Cluster& cluster, std::vector
     radius = std::max(radius, std::sqrt(square(pivot, points.first_anchor + member.anchor)));
   std::vector<double> squares;
   for (int32_t slot : slots) squares.push_back(square(pivot, slot));
-  const int64_t best = std::ranges::min_element(squares) - squares.begin();
+  const int64_t best = std::min_element(squares.begin(), squares.end()) - squares.begin();
   std::vector<int32_t> kept;
   for (size_t j = 0; j < slots.size(); ++j) {
     const double most = squares[best] + 2 * radius * std::sqrt(square(slots[j], slots[best]));

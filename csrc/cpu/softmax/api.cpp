@@ -57,7 +57,7 @@ class SoftmaxSums {
     std::vector<Group> groups = find_groups(rows_, first, first + count, false);
     const Buffer<double> kept =
         gradients_.of_anchors && !lone_ ? make_room(groups, rows_.alone) : Buffer<double>();
-    if (std::ranges::any_of(groups, &Group::mirrored))
+    if (std::any_of(groups.begin(), groups.end(), [](const Group& g) { return g.mirrored; }))
       each_group(rows_, groups, false, [&](Pairs& pairs, const Group& group) {
         pairs.measure_triangle(group, forms_.sign);
       });
