@@ -210,17 +210,17 @@ def test_a_corpus_larger_than_the_memory_allowed(tmp_path):
 
 
 MANY_THREADS = """
-import resource, torch
+import torch
+from bench.memory import peak_megabytes
 from fastmine.backends.cpu import scan
-from fastmine.metrics import retrieval
+from fastmine.metrics import matches, retrieval
 torch.set_num_threads(32)
-x, labels = torch.randn(300_032, 4), torch.arange(300_032) % 2
+x, labels, found = torch.randn(300_032, 4), torch.arange(300_032) % 2, {}
 arguments = x[:32], labels[:32], x[32:], labels[32:]
-scan.MOST_COPIED, before = 0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-found = retrieval(*arguments)
-assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 300_000  # in kB
-scan.MOST_COPIED = 2**30
-torch.testing.assert_close(found, retrieval(*arguments), rtol=1e-9, atol=0)
+scan.MOST_COPIED, matches.is_mapped = 0, lambda rows: True
+assert peak_megabytes(lambda: found.update(retrieval(*arguments))) < 300
+torch.set_num_threads(1)
+assert found == retrieval(*arguments)
 """
 
 
