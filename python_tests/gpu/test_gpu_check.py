@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -81,6 +82,7 @@ def test_failures_are_named_though_a_test_hangs_and_the_run_is_cut_short(tmp_pat
     assert [line.split("::")[1].split()[0] for line in failures] == ["test_hung", "test_wrong"]
 
 
+@windows_lacks("sched_getaffinity")
 def test_the_verdicts_come_within_eight_minutes_even_if_every_step_before_them_hangs(tmp_path):
     seconds, reached = 0, set()
     for stage in Plan(tmp_path, rehearsal=False).stages():
@@ -91,6 +93,7 @@ def test_the_verdicts_come_within_eight_minutes_even_if_every_step_before_them_h
     assert plan.SECONDS + 2 * runner.GRACE_SECONDS < 470
 
 
+@windows_lacks("sched_getaffinity")
 def test_every_section_is_timed_alone(tmp_path):
     alone = [stage[0] for stage in Plan(tmp_path, rehearsal=False).stages() if len(stage) == 1]
     words = {word for step in alone if step.name.startswith("time-") for word in step.commands[0]}
@@ -163,6 +166,7 @@ def test_a_rehearsal_writes_its_results(tmp_path):
     assert (step["status"], step["summary"]) == ("passed", "cuda: done")
 
 
+@pytest.mark.skipif(not shutil.which("c++filt"), reason="needs c++filt")
 def test_float64_is_found_in_a_kernel_that_visits_all_pairs():
     def kernel(name, element, instruction):
         return (

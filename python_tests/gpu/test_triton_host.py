@@ -118,7 +118,8 @@ torch.cuda.get_device_capability = lambda _: (8, 0)
 torch.cuda.device = lambda _: contextlib.nullcontext()
 from fastmine.backends import protocol, triton
 cause = triton.refusal(protocol.Job("distances", torch.device("cuda", 0)))
-assert "Triton cannot start" in cause and "/no/such/cc" in cause, cause
+assert "Triton cannot start (FileNotFoundError" in cause, cause
+assert "/no/such/cc" in cause or sys.platform == "win32", cause  # whose error names no file
 """
 
 

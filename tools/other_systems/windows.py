@@ -35,6 +35,11 @@ VARIABLES = {
     "WINEDLLOVERRIDES": "ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;mscoree,mshtml=",
     # Intel's OpenMP cannot read the processor's layout from Wine.
     "KMP_AFFINITY": "disabled",
+    # Wine claims to make links, and makes none. Windows' sockets refuse a very long timeout.
+    "HF_HUB_DISABLE_SYMLINKS": "1",
+    "HF_HUB_ETAG_TIMEOUT": "60",
+    # Every new process imports torch, which without stored bytecode takes far longer.
+    "PYTHONDONTWRITEBYTECODE": "",
 }
 # Libraries written in Rust need ProcessPrng, which Wine 8 lacks, so an older function stands in.
 RANDOM_LIBRARY = "LIBRARY bcryptprimitives\nEXPORTS ProcessPrng = advapi32.SystemFunction036\n"
@@ -46,12 +51,12 @@ assert chosen() == sys.argv[1], f"Linux chooses {sys.argv[1]}"
 """
 
 
-def wine(*command: str | Path) -> None:
+def wine(*command: str | Path, **variables: str) -> None:
     # Python under Wine cannot start with a Linux file for its output, so it gets a pipe.
     with subprocess.Popen(
         ["wine", *command],
         cwd=WINDOWS.checkout,
-        env=cross.environment(**VARIABLES),
+        env=cross.environment(**VARIABLES, **variables),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -112,7 +117,9 @@ def main() -> None:
     wine(PYTHON, "-c", BEST_IS_CHOSEN, instruction_sets.supported()[-1])
     wine(FASTMINE, "train", "--out", "runs/demo")
     check_run_from_linux()
-    wine(PYTHON, "-m", "pytest", "-q", "-rsfE", *sys.argv[1:])
+    # The workers and their threads are those of `make test`.
+    pytest = ["pytest", "-q", "-rsfE", "-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
+    wine(PYTHON, "-m", *pytest, *sys.argv[1:], OMP_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
 
 
 if __name__ == "__main__":
