@@ -94,6 +94,14 @@ def check_python_headers() -> None:
         )
 
 
+def other_way_to_build() -> str:
+    if COMPILER:
+        return "To try Zig's compiler instead, set CXX=zig."
+    if sys.platform == "win32":
+        return "Zig's is the only compiler for Windows. Under WSL, fastmine also builds with GCC."
+    return "To try another compiler than Zig's, set CXX to GCC 11, Clang 14 or newer."
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         check_python_headers()
@@ -110,8 +118,8 @@ class CMakeBuild(build_ext):
         configure = ["cmake", "--fresh", "-S", ROOT, "-B", self.build_temp, "-G", "Ninja"]
         for command in ([*configure, *definitions], ["cmake", "--build", self.build_temp]):
             if subprocess.run(command).returncode:
-                cure = "\nTo try Zig's compiler instead, set CXX=zig." if COMPILER else ""
-                sys.exit(f"fastmine's kernels did not build, for the reason above.{cure}")
+                cure = other_way_to_build()
+                sys.exit(f"fastmine's kernels did not build, for the reason above.\n{cure}")
 
     def get_outputs(self) -> list[str]:
         return []

@@ -1,6 +1,7 @@
 """Which compiler the build takes, and which kernels the result chooses."""
 
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -53,6 +54,17 @@ def test_without_any_compiler_the_message_names_the_cure(set_up, tmp_path, monke
     assert found["setup_requires"] == []
     with pytest.raises(SystemExit, match=r"(?s)linux-s390x.*install GCC"):
         found["compiler_settings"]()
+
+
+def test_when_zig_fails_the_message_names_another_way(set_up, tmp_path, monkeypatch):
+    (tmp_path / "ziglang.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    found = set_up(CXX="zig")
+    monkeypatch.setattr(subprocess, "run", lambda command: subprocess.CompletedProcess(command, 1))
+    build = found["CMakeBuild"](setuptools.Distribution())
+    build.ensure_finalized()
+    with pytest.raises(SystemExit, match=r"did not build.*\n.*GCC"):
+        build.run()
 
 
 def test_the_kernels_use_as_much_of_the_processor_as_torch_does():
