@@ -4,6 +4,7 @@ import functools
 import os
 import tempfile
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from fastmine import ArcFaceLoss, InfoNCELoss
 from fastmine.distributed import GlobalBatchLoss, ShardedClassifierLoss
 from python_tests.ranks import fork_ranks, leave_group
+from python_tests.systems import WINDOWS
 
 from . import global_batch_cases, sharded_cases
 from .comparing import leaf
@@ -41,7 +43,9 @@ def lose_a_rank(is_sharded, rank):
     dist.barrier()
     if rank == 1:
         os._exit(9)
-    with pytest.raises(RuntimeError, match=r"by peer|Broken pipe"):
+    if WINDOWS:  # where Gloo notices a lost rank only when its time is up
+        dist.group.WORLD.set_timeout(timedelta(seconds=5))
+    with pytest.raises(RuntimeError, match="Timed out" if WINDOWS else "by peer|Broken pipe"):
         loss.backward() if is_sharded else GlobalBatchLoss(InfoNCELoss())(x, x)
     os._exit(3)
 
