@@ -20,7 +20,8 @@ FASTMINE_INLINE auto ordered_bits(T value) {
 template <class T>
 void radix_sort_order(const T* values, int64_t count, int32_t* order) {
   using Key = std::make_unsigned_t<Int<T>>;
-  struct Item {
+  // Padding would be a quarter of the scratch space, which every thread has for itself.
+  struct [[gnu::packed]] Item {
     Key key;
     int32_t index;
   };
