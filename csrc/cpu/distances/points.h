@@ -161,10 +161,10 @@ class Points : public Relations {
     const ThreadPool workers = row_pool(slot_count);
     const Survey all =
         survey_rows<W>(*this, width, rows_per_task(), workers, [&](int64_t slot, auto add) {
-          if (fresh)
-            points_[slot] =
-                make_point((slot < ref_count ? references() : rows_.data) + row_of[slot] * width);
-          const Point<T> point = points_[slot];
+          const T* row = (slot < ref_count ? references() : rows_.data) + row_of[slot] * width;
+          // Reading a fresh point back would wait for its store, in Clang's code.
+          const Point<T> point = fresh ? make_point(row) : points_[slot];
+          points_[slot] = point;
           return RowSize{add([&](int64_t i, int64_t n) { return centred<W>(point, i, n); }),
                          point.scale_fits_float()};
         });
